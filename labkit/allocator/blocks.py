@@ -2,6 +2,7 @@
 
 A *segment* is one piece of memory from the driver. It is cut into *blocks*, which lie end to end. Free blocks
 wait in a *pool*. Each stream has two pools of its own, one for small requests and one for large ones.
+A CUDA graph allocates from a *private pool*, which is another such set of pools that nothing else can use.
 """
 
 from bisect import bisect_left, insort
@@ -79,9 +80,10 @@ class Segment:
 class Pool:
     """The free blocks of one stream and one size class. No other stream can use them."""
 
-    def __init__(self, stream: int, small: bool) -> None:
+    def __init__(self, stream: int, small: bool, private: int = 0) -> None:
         self.stream = stream
         self.small = small
+        self.private = private  # the number of the private pool that this is a part of, or 0
         # Smallest first, then oldest segment, then lowest offset: the order in which best fit prefers them.
         self.free: list[tuple[int, int, int, Block]] = []
         self.holes: list[tuple[int, int, Block]] = []  # unmapped blocks, in the order of their addresses

@@ -36,7 +36,9 @@ class CachingAllocator:
         self.device = Device(_byte_count("capacity", capacity, least=1))
         self.outside = 0  # what the card has besides `capacity`, which the CUDA context and NCCL take
         self.set_fraction(self.settings.fraction if fraction is None else fraction)
-        self._pools: dict[tuple[int, bool], Pool] = {}
+        self._pools: dict[tuple[int, bool, int], Pool] = {}
+        self._releasable = {0}  # the ordinary pools, and the private ones that no graph needs any more
+        self.is_capturing = False  # a CUDA graph, during which nothing may wait for the GPU
         self._live: set[Block] = set()
         self._large_lookups = 0  # the garbage collector's clock
 
@@ -64,16 +66,19 @@ class CachingAllocator:
 
     # Allocating
 
-    def alloc(self, nbytes: int, stream: int = 0) -> Block | None:
-        """A block for a tensor made while `stream` is current. Zero bytes need no block, and get None."""
+    def alloc(self, nbytes: int, stream: int = 0, private_pool: int = 0) -> Block | None:
+        """A block for a tensor made while `stream` is current. Zero bytes need no block, and get None.
+
+        Private pools are numbered from 1. One keeps its segments until it is given to `release_pool`.
+        """
         if type(nbytes) is not int or nbytes < 0:
             nbytes = _byte_count("nbytes", nbytes, least=0)
         if nbytes == 0:
             return None
-        if self._worth_polling:
+        if self._worth_polling and not self.is_capturing:
             self.poll()
         size = self.settings.block_size(nbytes)
-        key = (stream, size <= SMALL_REQUEST)
+        key = (stream, size <= SMALL_REQUEST, private_pool)
         pool = self._pools.get(key) or self._pools.setdefault(key, Pool(*key))
         found = self._best_fit(pool, size) or self._from_driver(pool, size)
         block = self._hand_out(found, pool, size)
@@ -91,7 +96,8 @@ class CachingAllocator:
     def _best_fit(self, pool: Pool, size: int) -> Block | None:
         """The smallest cached block that is large enough."""
         settings = self.settings
-        self._large_lookups += not pool.small
+        if not (pool.small or pool.private):
+            self._large_lookups += 1
         place = pool.first_fitting(size)
         if place == len(pool.free):
             return None
@@ -121,7 +127,7 @@ class CachingAllocator:
         block = self._grow(pool, size)
         if block is None and self._release_oversize(pool, size):
             block = self._grow(pool, size)
-        if block is None:
+        if block is None and not self.is_capturing:
             self.retries += 1  # on a real GPU, a stall
             self.empty_cache()
             block = self._grow(pool, size)
@@ -208,6 +214,10 @@ class CachingAllocator:
 
     # Giving memory back to the driver
 
+    def release_pool(self, private_pool: int) -> None:
+        """The last graph that used a private pool is gone, so `empty_cache` may give its segments back."""
+        self._releasable.add(private_pool)
+
     def empty_cache(self) -> None:
         """Wait for every pending block, then give back each wholly free segment (or page) of every stream."""
         while self._events:
@@ -215,6 +225,8 @@ class CachingAllocator:
             for _, block in events:
                 self._fire(stream, block)
         for pool in self._pools.values():
+            if pool.private not in self._releasable:
+                continue
             for *_, block in list(pool.free):
                 if self.settings.expandable_segments:
                     expandable.unmap(self.device, block, expandable.page_size(pool, self.settings))
@@ -240,8 +252,8 @@ class CachingAllocator:
             return
         threshold = int(self.settings.gc_threshold * self._limit)
         while self.reserved > threshold:
-            large = (entry[-1] for pool in self._pools.values() if not pool.small for entry in pool.free)
-            idle = [block for block in large if block.is_whole_segment]
+            pools = [pool for pool in self._pools.values() if not (pool.small or pool.private)]
+            idle = [block for pool in pools for *_, block in pool.free if block.is_whole_segment]
             if not idle or self.settings.expandable_segments:
                 return
             mean = sum(block.free_since for block in idle) / len(idle)

@@ -25,6 +25,7 @@ class SegmentView(NamedTuple):
     stream: int
     pool: str  # "small" or "large"
     blocks: tuple[BlockView, ...]
+    private_pool: int = 0  # of a CUDA graph
 
 
 class Breakdown(NamedTuple):
@@ -48,9 +49,12 @@ def picture(segments: Iterable[Segment]) -> list[SegmentView]:
             if not unmapped:
                 blocks = tuple(BlockView(b.offset, b.size, b.state, b.requested) for b in run)
                 size = sum(block.size for block in blocks)
-                pool = "small" if segment.pool.small else "large"
+                pool = segment.pool
+                kind = "small" if pool.small else "large"
                 views.append(
-                    SegmentView(segment.number, blocks[0].offset, size, segment.pool.stream, pool, blocks)
+                    SegmentView(
+                        segment.number, blocks[0].offset, size, pool.stream, kind, blocks, pool.private
+                    )
                 )
     return views
 

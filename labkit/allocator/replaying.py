@@ -9,6 +9,7 @@ import numpy as np
 from labkit.allocator.blocks import Block, Segment
 from labkit.allocator.caching import CachingAllocator, OutOfMemory
 from labkit.allocator.layout import Breakdown, SegmentView
+from labkit.allocator.private import PrivatePools
 from labkit.errors import InputError
 from labkit.timeline import Ints, Site, Timeline
 from labkit.units import format_bytes
@@ -123,6 +124,7 @@ class Replayer:
     def __init__(self, timeline: Timeline, capacity: int | None, conf: str, fraction: float | None) -> None:
         self.timeline = timeline
         self.allocator = CachingAllocator(LARGE_ENOUGH if capacity is None else capacity, conf, fraction)
+        self.pools = PrivatePools(timeline)
         self.refused = () if capacity is None else timeline.failures
         self.failure: FailedAllocation | None = None
         self.touched: Segment | None = None  # the one segment that the last event changed, if it was one
@@ -157,7 +159,7 @@ class Replayer:
 
     def _alloc(self, nbytes: int, stream: int, tick: int, row: int | None, source: str = "") -> Block | None:
         try:
-            return self.allocator.alloc(nbytes, stream)
+            return self.pools.alloc(self.allocator, row, nbytes, stream)
         except OutOfMemory as error:
             site = Site(source=source) if row is None else self.timeline.sites[self.timeline.site[row]]
             self.failure = self.failure or FailedAllocation(row, tick, nbytes, stream, site, str(error))

@@ -10,6 +10,7 @@ import numpy as np
 from labkit.allocator import CachingAllocator, OutOfMemory
 from labkit.allocator.blocks import Block
 from labkit.allocator.layout import SegmentView
+from labkit.allocator.private import PrivatePools
 from labkit.allocator.replaying import LARGE_ENOUGH
 from labkit.allocator.settings import SMALL_SEGMENT
 from labkit.common.files import PathLike, write_atomically
@@ -101,6 +102,7 @@ class _Writer:
         self.allocator = allocator
         self.events: list[Event] = []
         self.rows: list[int] = []  # the timeline's row for each alloc event
+        self._pools = PrivatePools(timeline)
         self._frames = [_frames(site) for site in timeline.sites]
         self._live: dict[int, tuple[Block, int]] = {}  # each row's block and address
         self._made: dict[int, Event] = {}  # the alloc event of each address in use
@@ -124,7 +126,7 @@ class _Writer:
         size = int(timeline.nbytes[row])
         stream = int(timeline.stream[row])
         site = int(timeline.site[row])
-        block = self.allocator.alloc(size, stream)
+        block = self._pools.alloc(self.allocator, row, size, stream)
         assert block is not None
         frames = self._frames[site]
         self._note_driver_calls(frames)
@@ -209,7 +211,7 @@ class _Writer:
             "requested_size": sum(block.requested for block in view.blocks),
             "stream": view.stream,
             "segment_type": view.pool,
-            "segment_pool_id": (0, 0),
+            "segment_pool_id": (0, view.private_pool),
             "is_expandable": self.allocator.settings.expandable_segments,
             "frames": [],
             "blocks": blocks,

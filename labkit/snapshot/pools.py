@@ -48,7 +48,7 @@ def replayed(timeline: Timeline, tick: int, stream: int, conf: str) -> dict[str,
     blocks = []
     for view in replay(timeline, conf=conf).layout(tick):
         base = view.number << 64
-        segments.append(_Segment(base + view.offset, view.size, view.stream))
+        segments.append(_Segment(base + view.offset, view.size, view.stream, bool(view.private_pool)))
         for offset, _, state, requested in view.blocks:
             if requested:
                 blocks.append((base + offset, requested, state == PENDING))

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from types import CodeType, FunctionType
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -17,6 +18,8 @@ from labkit.common.patching import Patches
 from labkit.torch_internals import OpOverload, TorchDispatchMode
 from labkit.torch_internals.devices import DeviceNames
 from labkit.torch_internals.fake import GPU
+
+GraphKind = Literal["forward", "backward", "inference"]
 
 _RECORDING_CODE = ("labkit.tracing", "labkit.measure", "labkit.common.patching", "labkit.torch_internals")
 # The look-ahead calls the user's modules, and Dynamo leaves alone all that a hidden function calls.
@@ -139,26 +142,22 @@ def choose_convolution_layouts(patches: Patches, choose: Callable[[Tensor, Tenso
 
 def replace_inductor(
     patches: Patches,
-    run: Callable[[GraphModule, list], object],
-    on_options: Callable[[dict], None],
+    compile_graph: Callable[[GraphModule, GraphKind, bool], Callable[[list], object]],
     refuses: Callable[[list[Tensor]], bool],
 ) -> None:
-    """Do all that Inductor does up to its forward and backward graphs, and then call `run(graph, inputs)`.
+    """Do all that Inductor does up to its forward and backward graphs, and hand each to `compile_graph`.
 
-    A function is left uncompiled if `refuses` is true of its forward graph's inputs and outputs.
+    Its last argument says whether CUDA graphs are on. A function is left uncompiled if `refuses` is true of
+    its forward graph's inputs and outputs.
     """
 
-    def compile_forward(graph: GraphModule, examples: object) -> object:
+    def compile_one(kind: GraphKind, captures: bool, graph: GraphModule, examples: object) -> object:
         ends = [*graph.graph.find_nodes(op="placeholder"), *graph.graph.output_node().all_input_nodes]
-        if refuses([value for node in ends if isinstance(value := node.meta.get("val"), Tensor)]):
+        tensors = [value for node in ends if isinstance(value := node.meta.get("val"), Tensor)]
+        if kind != "backward" and refuses(tensors):
             raise torch._dynamo.exc.SkipFrame("the card cannot run the generated code")
-        return compile_graph(graph, examples)
-
-    def compile_graph(graph: GraphModule, examples: object) -> object:
-        def call(inputs: list[object]) -> object:
-            return run(graph, inputs)
-
-        call._boxed_call = True  # type: ignore[attr-defined]  # it takes over the list, so inputs die early
+        call = compile_graph(graph, kind, captures)
+        vars(call)["_boxed_call"] = True  # it takes over its list of inputs, so that they die early
         return call
 
     def backend(
@@ -168,16 +167,24 @@ def replace_inductor(
         from torch._functorch.partitioners import min_cut_rematerialization_partition
         from torch._inductor.decomposition import select_decomp_table
 
-        on_options(inductor.config)
+        captures = inductor.config.get("triton.cudagraphs", torch._inductor.config.triton.cudagraphs)
         return aot_autograd(
-            fw_compiler=compile_forward,
-            bw_compiler=compile_graph,
+            fw_compiler=partial(compile_one, "forward", captures),
+            bw_compiler=partial(compile_one, "backward", captures),
+            inference_compiler=partial(compile_one, "inference", captures),
             decompositions=select_decomp_table(),
             partition_fn=partial(min_cut_rematerialization_partition, compiler="inductor"),
             keep_inference_input_mutations=True,
         )(graph, examples)
 
     patches.replace(torch._TorchCompileInductorWrapper, __call__=backend)
+
+
+def current_iteration() -> tuple[int, bool]:
+    """What tells one iteration of CUDA graphs from the next, and whether the user marks them."""
+    from torch._inductor.cudagraph_trees import CUDAGraphTreeManager
+
+    return CUDAGraphTreeManager.get_curr_generation(), CUDAGraphTreeManager.user_invoked_mark_step()
 
 
 @cache

@@ -64,6 +64,11 @@ def _forget_cuda_start_up() -> None:
         torch.cuda.init()
 
 
+def without_pinned_cache(patches: Patches) -> None:
+    """A capture begins by emptying the cache of pinned memory, which a build for the CPU cannot do."""
+    patches.set(torch._C, "_host_emptyCache", lambda: None)
+
+
 def keep_default_device(patches: Patches) -> None:
     """Restore the default device afterwards, since a default of "cuda" would break every later cell."""
     context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)

@@ -20,6 +20,7 @@ from labkit.tracing.cuda.arguments import DeviceArguments
 from labkit.tracing.cuda.autocast import provide_autocast
 from labkit.tracing.cuda.compiling import provide_compiler
 from labkit.tracing.cuda.distributed import run_as_one_rank
+from labkit.tracing.cuda.graphs import provide_graphs
 from labkit.tracing.cuda.kernel_choice import choose_kernels
 from labkit.tracing.cuda.moving import Moves
 from labkit.tracing.cuda.streams import provide_streams
@@ -78,7 +79,7 @@ def fake_gpu(card: Gpu, conf: str, gpus: int, rank: int) -> Iterator[tuple[FakeD
         Moves().install(patches)
         choose_kernels(patches, gpu)
         provide_autocast(patches)
-        provide_compiler(patches, gpu)
+        provide_compiler(patches, gpu, provide_graphs(patches, gpu))
         for library in _LIBRARIES:
             library.adapt(patches, gpu.notes)
         yield gpu, patches

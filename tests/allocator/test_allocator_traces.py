@@ -21,7 +21,7 @@ def apply(allocator, blocks, index, op):
         case ["a", name, nbytes, stream]:
             blocks[name] = None
             with suppress(OutOfMemory):
-                blocks[name] = allocator.alloc(nbytes, stream)
+                blocks[name] = allocator.alloc(nbytes, stream, blocks.get("pool", 0))
             block = blocks[name]
             place = [block.segment.number, block.offset, block.size] if block else [-1, 0, 0]
         case ["f", name]:
@@ -32,6 +32,14 @@ def apply(allocator, blocks, index, op):
             allocator.advance(stream, stamp)
         case ["e"]:
             allocator.empty_cache()
+        case ["b", pool, captures]:
+            blocks["pool"] = pool
+            allocator.is_capturing = bool(captures)
+        case ["n", *_]:
+            blocks["pool"] = 0
+            allocator.is_capturing = False
+        case ["x", pool]:
+            allocator.release_pool(pool)
     stats = allocator.memory_stats()
     totals = [stats[f"{name}_bytes.all.current"] for name in TOTALS]
     return [*totals, allocator.device.malloc_calls, *(stats[name] for name in COUNTS), *place]
@@ -53,4 +61,4 @@ def test_every_row_and_the_final_layout_match_the_real_allocator(path):
 
 
 def test_no_trace_is_missing():
-    assert len(TRACES) >= 28
+    assert len(TRACES) >= 33

@@ -134,7 +134,10 @@ def reserved_over_allocated(run: Evidence) -> Finding | None:
 def _remedy_for_spare(timeline: Timeline, parts: dict[str, int]) -> str:
     """What would reserve less, or an empty string if nothing would."""
     advice = _advice_on_expandable_segments(timeline)
-    if parts and max(_SPARE, key=parts.__getitem__) == "other_streams":
+    largest = max(_SPARE, key=parts.__getitem__) if parts else None
+    if largest == "private":
+        return "A CUDA graph keeps all that its capture needed. Let graphs share a pool, or do without them."
+    if largest == "other_streams":
         return f"Each stream has its own pool, so allocate on fewer streams. {advice}".strip()
     return advice
 

@@ -15,11 +15,9 @@ from labkit.allocator import CachingAllocator
 from labkit.allocator.statistics import memory_statistics
 from labkit.common.patching import Patches
 from labkit.hardware import Gpu
-from labkit.measure.callers import current_line
 from labkit.snapshot.export import as_snapshot
 from labkit.torch_internals.devices import become_accelerator
 from labkit.tracing.device.mode import FakeDevice
-from labkit.tracing.notes import StopTrace
 from labkit.tracing.patching import constant, nothing
 from labkit.units import KiB, MiB
 
@@ -81,9 +79,6 @@ def provide_cuda(patches: Patches, gpu: FakeDevice, devices: int) -> None:
         is_bf16_supported=lambda including_emulation=True: major >= 8 or including_emulation,
         is_tf32_supported=constant(major >= 8),
         is_initialized=constant(True),
-        is_current_stream_capturing=constant(False),
-        make_graphed_callables=_refuse_graph,
-        graph_pool_handle=constant((0, 0)),
         utilization=constant(0),
         init=nothing,
         ipc_collect=nothing,
@@ -97,7 +92,6 @@ def provide_cuda(patches: Patches, gpu: FakeDevice, devices: int) -> None:
         current_device_index=cuda.current_device,
         set_device_index=set_device,
     )
-    patches.replace(cuda.CUDAGraph, __new__=_refuse_graph)
     patches.replace(
         cuda.nvtx,
         range_push=nothing,
@@ -130,10 +124,6 @@ def _is_available(original: Callable[[], bool]) -> bool:
         if frame.f_code.co_name == "<module>" and package in _HAVE_KERNELS:
             return original()
     return True
-
-
-def _refuse_graph(*args: object, **kwargs: object) -> None:
-    raise StopTrace(f"{current_line()} captures a CUDA graph, whose private memory pool is not modelled.")
 
 
 def _properties(card: Gpu) -> SimpleNamespace:

@@ -19,6 +19,7 @@ from labkit.measure.callers import line_in
 from labkit.measure.loop_state import tensors_in
 from labkit.measure.recorder import op_name
 from labkit.torch_internals import compiler, fake
+from labkit.tracing.cuda.graphs import GraphTrees
 from labkit.tracing.device.mode import FakeDevice
 from labkit.tracing.kernels.shapes import empty_like
 from labkit.tracing.patching import Function
@@ -28,11 +29,15 @@ ASSUMED = (
     "result takes memory only if a matmul or other library kernel reads it, or it is saved or returned. "
     "Inductor's padding, pattern matching and autotuning are left out."
 )
+CAPTURED = (
+    "Every compiled graph is assumed to be captured as a CUDA graph. Its tensors are shown in each step, "
+    "though on a GPU a replay allocates nothing, and only reserved memory shows their pool."
+)
 _SCATTERS = ("aten.scatter", "aten.index_put", "aten._unsafe_index_put")
 _GRAPH_INPUTS = ("primals", "tangents", "arg")  # how their names begin
 
 
-def provide_compiler(patches: Patches, gpu: FakeDevice) -> None:
+def provide_compiler(patches: Patches, gpu: FakeDevice, trees: GraphTrees) -> None:
     used = False
 
     def compiling(original: Function, *args: object, **kwargs: object) -> object:
@@ -43,10 +48,13 @@ def provide_compiler(patches: Patches, gpu: FakeDevice) -> None:
             used = True
             return gpu.unrecorded(original, *args, **kwargs)
 
-    def on_options(options: dict) -> None:
+    def compile_graph(graph: GraphModule, kind: compiler.GraphKind, captures: bool) -> Function:
         gpu.notes.say(ASSUMED)
-        if options.get("triton.cudagraphs"):
-            gpu.notes.say("CUDA graphs are left out. Their private pool usually makes a run need more.")
+        run = partial(_run, gpu, graph)
+        if not captures:
+            return run
+        gpu.notes.say(CAPTURED)
+        return partial(trees.run, run, kind)
 
     def refuses(tensors: list[torch.Tensor]) -> bool:
         """As `_check_triton_bf16_support` in Inductor's compile_fx.py."""
@@ -66,7 +74,7 @@ def provide_compiler(patches: Patches, gpu: FakeDevice) -> None:
     patches.callback(forget)
     compiler.around_compilation(patches, compiling)
     compiler.translate_devices(patches, gpu)
-    compiler.replace_inductor(patches, partial(_run, gpu), on_options, refuses)
+    compiler.replace_inductor(patches, compile_graph, refuses)
 
 
 def _is_view(node: Node) -> bool:

@@ -40,7 +40,6 @@ def provide_streams(patches: Patches, gpu: FakeDevice) -> None:
     class Stream(_Waitable):
         # Waits between streams order the GPU's work, and change nothing that the allocator can see.
         wait_event = wait_stream = nothing
-        is_capturing = constant(False)
 
         def __init__(self, device: object = None, priority: int = 0, **kwargs: object) -> None:
             self.stream_id = self.cuda_stream = len(streams)
@@ -49,6 +48,9 @@ def provide_streams(patches: Patches, gpu: FakeDevice) -> None:
             self.priority = priority
             self._outer: list[int] = []
             streams.append(self)
+
+        def is_capturing(self) -> bool:
+            return memory.allocator.is_capturing
 
         def record_event(self, event: Event | None = None) -> Event:
             event = event or Event()

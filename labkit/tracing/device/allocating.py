@@ -120,6 +120,12 @@ class AllocatingRecorder(Recorder):
             if (storage := reference()) is not None and id(storage) not in self._rows:
                 self._add(storage, site, "unknown")
 
+    def take_back(self, storage: UntypedStorage) -> None:
+        """Free a storage's memory, though tensors still refer to it."""
+        self.uncounted.add(storage)
+        if (row := self._rows.pop(id(storage), None)) is not None:
+            self._free(row)
+
     def _resized(self, tensors: list[Tensor]) -> list[UntypedStorage]:
         """The storages whose size is not the one that is on record."""
         return [

@@ -9,6 +9,7 @@ import torch
 
 from labkit.allocator import CachingAllocator, OutOfMemory, parse_conf
 from labkit.allocator.blocks import PENDING, Block
+from labkit.allocator.private import IN_POOL, RELEASED
 from labkit.allocator.replaying import LARGE_ENOUGH
 from labkit.hardware import Gpu
 from labkit.timeline import Failure, Site, Timeline
@@ -39,6 +40,9 @@ class Memory:
         self.retries_at_failure = 0
         self.reads_environment = False  # whether the first allocation should read the settings from there
         self.stream = 0  # the current one
+        self.private_pool = 0  # the one that allocations now go to, if any
+        self.has_private_pools = False
+        self.on_replay = nothing  # of a CUDA graph
         self.launches = 0
         self.peaks_from = 0  # the tick at which the peaks were last reset
         self.failures: list[Failure] = []
@@ -55,20 +59,23 @@ class Memory:
             self._start_allocator()
         self._busy = True
         try:
-            if self._pending:
+            if self._pending and not self.allocator.is_capturing:
                 self._poll()
             try:
-                block = self.allocator.alloc(nbytes, stream)
+                block = self.allocator.alloc(nbytes, stream, self.private_pool)
             except OutOfMemory as error:
                 self._note_failure(nbytes, site, stream)
                 if self.overran or not self.goes_on():
                     raise torch.OutOfMemoryError(str(error)) from None
                 self.overran = True
                 self._set_limits()
-                block = self.allocator.alloc(nbytes, stream)
+                block = self.allocator.alloc(nbytes, stream, self.private_pool)
             self._recycle()  # a retry waits for them all
             row = self.builder.alloc(nbytes, category, site, stream)
             self._blocks[row] = block
+            if self.private_pool:
+                self.has_private_pools = True
+                self.builder.clues[f"{IN_POOL}{self.private_pool}"].add(row)
             self.on_allocation(nbytes)
             return row
         finally:
@@ -107,11 +114,23 @@ class Memory:
         builder = self.builder
         return sum(builder.nbytes[row] for row in list(self._blocks) if builder.category[row] == category)
 
+    def pool_of(self, row: int) -> int:
+        """The private pool of a living allocation, or 0."""
+        block = self._blocks[row]
+        return block.segment.pool.private if block else 0
+
+    def release_pool(self, pool: int) -> None:
+        self.allocator.release_pool(pool)
+        if f"{IN_POOL}{pool}" in self.builder.clues:
+            self.builder.clues[f"{RELEASED}{pool}"].add(len(self.builder.nbytes) - 1)
+
     def record_stream(self, row: int, stream: int) -> None:
         self.allocator.record_stream(self._blocks[row], stream)
 
     def synchronize(self, launches: int | None = None) -> None:
         """The CPU has waited for everything that was launched so far, or up to an event."""
+        if self.allocator.is_capturing:
+            raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
         self.launches += 1
         self._finished = max(self._finished, self.launches if launches is None else launches)
 

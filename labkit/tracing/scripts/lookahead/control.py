@@ -59,6 +59,7 @@ class LookAhead:
         internals.around_backward(patches, self._backward)
         patches.callback(sys.settrace, sys.gettrace())
         self._device.loop.on_step = self._note_step
+        self._device.memory.on_replay = self._check_time
         self._device.notes.on_save = self.counts.note_save
         if self._job.steps == "auto":
             self.early_stopping.install(patches)

@@ -188,6 +188,8 @@ class Skipper:
         """The example that answers for this call, if it need not run."""
         if len(history.examples) < EXAMPLES or not history.is_regular:
             return None
+        if self._device.memory.has_private_pools:  # stubs would take memory outside them
+            return None
         if self._is_training(history) and (self._step_is_full or not self._gradients):
             return None
         if not torch.is_grad_enabled() and model.takes_objects and history.examples[-1].output.had_cache:
