@@ -93,6 +93,7 @@ class Conditions:
     ran_out: bool = False  # a request failed, and the code did not recover
     stopped_there: bool = False  # the trace did not go on past that request
     unknown_because: str = ""  # why too little was seen to say that it fits
+    missing_kernels: str = ""  # why the code may have taken another path than on a GPU
     # From the look-ahead through a script
     seen: Seen | None = None
     unseen: str = ""  # a sentence on what was passed over, if anything was
@@ -125,7 +126,10 @@ def decide(timeline: Timeline, conditions: Conditions) -> Timeline:
     needed = int(timeline.total[conditions.since :].max()) + beyond
     headroom = _headroom(timeline, conditions, beyond)
     fits: bool | None
-    if conditions.ran_out or (headroom is not None and headroom < 0):
+    if conditions.missing_kernels:
+        fits = headroom = None
+        sentence = f"There is no verdict, and no figure here can be trusted. {conditions.missing_kernels}"
+    elif conditions.ran_out or (headroom is not None and headroom < 0):
         fits = False
         sentence = _why_not(conditions, needed)
     elif headroom is None:
@@ -144,7 +148,7 @@ def decide(timeline: Timeline, conditions: Conditions) -> Timeline:
         **timeline.info,
         "gpu": conditions.card.name,
         "fits": fits,
-        "needed_bytes": None if conditions.stopped_there else needed,
+        "needed_bytes": None if conditions.stopped_there or conditions.missing_kernels else needed,
         "headroom_bytes": headroom,
         "usable_bytes": conditions.usable,
         "host_bytes": conditions.host_bytes,

@@ -59,6 +59,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--largest", metavar="LOW:HIGH", help="find the largest whole number that fits in place of {}"
     )
     parser.add_argument("--allocator", default="", metavar="CONF", help="default: PYTORCH_CUDA_ALLOC_CONF")
+    parser.add_argument(
+        "--without",
+        action="append",
+        default=[],
+        metavar="PACKAGE",
+        help="a package of kernels, such as flash_attn, that the GPU's machine does not have",
+    )
     add_timeline_arguments(parser)
 
 
@@ -132,6 +139,7 @@ def _job(arguments: argparse.Namespace) -> ScriptJob:
         gpus=gpus,
         rank=0 if is_worst else fields.whole("rank", arguments.rank, 0, (gpus or MAX_GPUS) - 1),
         allocator=arguments.allocator,
+        without=tuple(fields.word(name).replace("-", "_") for name in arguments.without),
         time_limit=fields.real("time-limit", arguments.time_limit, 0, 10**6),
     )
 

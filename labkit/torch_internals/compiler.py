@@ -180,6 +180,26 @@ def replace_inductor(
     patches.replace(torch._TorchCompileInductorWrapper, __call__=backend)
 
 
+def keep_triton_from_torch(patches: Patches) -> None:
+    """Have torch find that Triton is missing, which it remembers, before a stand-in appears."""
+    import torch._inductor.runtime.triton_compat
+
+    torch.utils._triton.has_triton_package()
+    patches.replace(torch.library, wrap_triton=lambda kernel: kernel)
+
+
+def python_kernel(op: OpOverload) -> Callable[..., object] | None:
+    """The function that a `torch.library.custom_op` runs on CUDA."""
+    definition = torch._library.custom_ops.OPDEFS.get(op._schema.name)
+    kernels = definition._backend_fns if definition else {}
+    return kernels.get("cuda") or kernels.get(None)
+
+
+def in_place_options(op: object) -> dict[str, object]:
+    """The keywords with which a functional call of a custom operator copies nothing, as Inductor makes it."""
+    return {"_only_clone_these_bases": ()} if str(op) == "auto_functionalized_v2" else {}
+
+
 def current_iteration() -> tuple[int, bool]:
     """What tells one iteration of CUDA graphs from the next, and whether the user marks them."""
     from torch._inductor.cudagraph_trees import CUDAGraphTreeManager

@@ -34,10 +34,11 @@ from labkit.tracing.libraries import (
     bitsandbytes,
     checkpoints,
     deepspeed,
+    flash_attn,
     huggingface_hub,
+    missing,
     pytorch,
     safetensors,
-    torchtitan,
     trackers,
     transformers,
     triton,
@@ -45,7 +46,7 @@ from labkit.tracing.libraries import (
 from labkit.tracing.notes import StopTrace
 from labkit.verdict import decide
 
-_LIBRARIES = (pytorch, triton, bitsandbytes, accelerate)
+_LIBRARIES = (pytorch, bitsandbytes, accelerate)
 _LIBRARIES_OF_USER_CODE = (
     trackers,
     checkpoints,
@@ -53,7 +54,9 @@ _LIBRARIES_OF_USER_CODE = (
     huggingface_hub,
     transformers,
     deepspeed,
-    torchtitan,
+    triton,
+    flash_attn,
+    missing,
 )
 
 

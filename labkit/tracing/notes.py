@@ -57,6 +57,7 @@ class Notes:
     def __init__(self) -> None:
         self.branches: Counter[str] = Counter()
         self.on_save = nothing  # called when the code saves a checkpoint, or one file of it
+        self.missing_kernels = ""  # sentences on those that the code asked for and could not have
         self._lines: dict[Caveat, dict[str, None]] = {caveat: {} for caveat in Caveat}
         self._sentences: dict[str, None] = {}
 

@@ -56,12 +56,20 @@ def test_the_hub_gets_no_push_and_sends_no_weights(mock_module):
         hub.hf_hub_download("a/b", "model.safetensors")
 
 
-def test_a_triton_kernel_is_skipped_and_named(mock_module):
+def test_an_installed_tritons_kernel_is_skipped_and_what_it_writes_is_unknown(mock_module):
+    def count(out):
+        tl.store(out, 7)  # noqa: F821
+
     class JITFunction:
+        def __init__(self):
+            self.fn = count
+
         def run(self, *args, grid):
             raise AssertionError("launched")
 
     mock_module("triton.runtime.jit", JITFunction=JITFunction)
     with fake_cuda() as run:
-        JITFunction().run(torch.ones(4, device="cuda"), grid=(1,))
-    assert any("custom kernel" in note and "test_libraries.py" in note for note in run.timeline.warnings)
+        counts = torch.zeros(4, dtype=torch.long, device="cuda")
+        JITFunction().run(counts, grid=(1,))
+        counts.tolist()
+    assert any("made up" in note and "test_libraries.py" in note for note in run.timeline.warnings)

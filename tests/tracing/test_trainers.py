@@ -156,6 +156,21 @@ trl.SFTTrainer("model", trl.SFTConfig("out", **settings), train_dataset=data, ev
     assert most(report, "optimizer_state") == pytest.approx(8 * LLAMA_PARAMETERS, rel=0.01)
 
 
+def test_liger_never_holds_all_the_logits(trace, other_trainers):
+    script = """
+row = {name: value * 32 for name, value in row.items()}
+options = hf.TrainingArguments("out", use_liger_kernel=True, **settings | dict(eval_strategy="no"))
+model = hf.AutoModelForCausalLM.from_pretrained("model", dtype=torch.float32, vocab_size=2**17)
+hf.Trainer(model, options, train_dataset=[row] * 64).train()
+"""
+    report = trace("python train.py", {"train.py": LLAMA + script})
+    parameters = LLAMA_PARAMETERS + 2 * (2**17 - VOCABULARY) * WIDTH
+    logits = 2 * 2048 * 2**17 * 2  # in bf16
+    assert most(report, "optimizer_state") == pytest.approx(8 * parameters, rel=0.01)
+    assert max(most(report, kind) for kind in ("activations", "temporaries")) < logits / 2
+    assert report["seen"]["ended"] and report["seen"]["steps"] == 6
+
+
 TITAN = """
 [model]
 name = "llama3"

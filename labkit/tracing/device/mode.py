@@ -120,12 +120,30 @@ class FakeDevice(AllocatingRecorder):
                     raise StopTrace(message) from None
             if kind == "composite":  # below autograd, as inside DTensor, these arrive whole
                 return internals.run_in_parts(self, op, args, kwargs)
+            if operator.is_custom:
+                return self._run_custom(Call(operator, args, kwargs))
             with self._lock:
                 if kind == "view":
                     return self._run_view(operator, args, kwargs)
                 if self.loop.phase == "backward" and (in_place := self._in_place_form(op, args)) is not None:
                     return self.__torch_dispatch__(in_place, (), args, kwargs).detach()
                 return self._run(Call(operator, args, kwargs))
+
+    def _run_custom(self, call: Call) -> object:
+        """A custom operator's fake version hides its temporaries, so run its own Python, if that can run."""
+        if any(fake.device_of(tensor) == GPU for tensor in call.inputs):
+            if kernel := compiler.python_kernel(call.op):
+                try:
+                    with self:
+                        return kernel(*call.args, **call.kwargs)
+                except torch.OutOfMemoryError:
+                    raise
+                except Exception:  # it needs data, as compiled code does
+                    pass
+            if call.op.namespace != "labkit":
+                self.notes.add(Caveat.CUSTOM_KERNEL)
+        with self._lock:
+            return self._run(call)
 
     def _run_view(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, object]) -> object:
         """Run a view operation with its meta kernel, which keeps the storage's device."""

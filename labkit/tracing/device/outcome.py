@@ -56,6 +56,7 @@ def conditions_of_trace(
         ran_out=ran_out,
         stopped_there=ran_out and not memory.overran,
         unknown_because=unknown_because,
+        missing_kernels=device.notes.missing_kernels,
     )
 
 

@@ -90,6 +90,17 @@ def _flash_backward(grad: Tensor, q: Tensor, k: Tensor, *_: object) -> Scratch:
     return Scratch(sizes)
 
 
+def _flash_attn_backward(grad: Tensor, q: Tensor, k: Tensor, *rest: Tensor) -> Scratch:
+    """The same in flash-attn's layout. Packed sequences are each given 128 more rows (flash_api.cpp)."""
+    if q.ndim == 4:
+        return _flash_backward(*(tensor.transpose(1, 2) for tensor in (grad, q, k)))
+    tokens, heads, width = q.shape
+    sequences = rest[3].numel() - 1  # from `cum_seq_q`
+    row_sums = FP32 * heads * (tokens + _FLASH_ROWS * sequences)
+    expanded = 0 if heads == k.size(1) else k.nbytes * heads // k.size(1)
+    return Scratch([*_copies(grad), row_sums, row_sums * round_up(width, _FLASH_WIDTH), expanded, expanded])
+
+
 def _fused_attention_backward(grad: Tensor, q: Tensor, *_: object) -> Scratch:
     """The other fused kernels keep the same fp32 sums in their workspaces, in blocks of their own sizes."""
     return Scratch([FP32 * q.numel() // q.size(-1), FP32 * q.numel()])
@@ -155,6 +166,8 @@ SCRATCH: dict[str, Callable[..., Scratch]] = {
     "aten.baddbmm": _matmul_with_bias,
     "bitsandbytes.gemm_4bit": _four_bit_matmul,
     "aten._scaled_dot_product_flash_attention_backward": _flash_backward,
+    "aten._flash_attention_backward": _flash_attn_backward,
+    "aten._scaled_mm": lambda *_: Scratch(workspaces=["cuBLASLt"]),
     "aten._scaled_dot_product_efficient_attention_backward": _fused_attention_backward,
     "aten._scaled_dot_product_cudnn_attention_backward": _fused_attention_backward,
     "aten.embedding_dense_backward": _embedding_backward,

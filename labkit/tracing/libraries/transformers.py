@@ -1,9 +1,11 @@
-"""transformers' `from_pretrained` gets a checkpoint that has shapes and no data."""
+"""transformers' `from_pretrained` gets a checkpoint that has shapes and no data, and flash attention."""
 
 import copy
 from contextlib import suppress
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -11,9 +13,11 @@ import torch
 from labkit.common.patching import Patches
 from labkit.measure.callers import current_line
 from labkit.torch_internals.fake import HOST
+from labkit.tracing.libraries import flash_attn
 from labkit.tracing.notes import Notes, StopTrace
-from labkit.tracing.patching import Function, replace_on_import, wrap_on_import
+from labkit.tracing.patching import Function, constant, replace_on_import, wrap_on_import
 
+_FLASH_UTILITIES = "transformers.modeling_flash_attention_utils"
 # Options of `from_pretrained`: those that find a repository, those that choose its files of weights, and
 # those that are for the model although its config would take them.
 _HUB_OPTIONS = (
@@ -30,23 +34,34 @@ _MODEL_OPTIONS = ("quantization_config", "dtype", "torch_dtype")
 
 
 def adapt(patches: Patches, notes: Notes) -> None:
-    def flash_as_sdpa(
-        original: Function, model: object, attn_implementation: object, *args: object, **kwargs: object
+    def choose_attention(
+        original: Function, model: Any, attn_implementation: object, *args: object, **kwargs: object
     ) -> object:
-        if "flash" in str(attn_implementation):
-            notes.say(
-                f"{attn_implementation} was traced as sdpa. Without padding, the two keep much the same."
-            )
-            attn_implementation = "sdpa"
-        return original(model, attn_implementation, *args, **kwargs)
+        if "flash" not in str(attn_implementation) or not model._supports_flash_attn:
+            return original(model, attn_implementation, *args, **kwargs)
+        import_module(_FLASH_UTILITIES).lazy_import_flash_attention("flash_attention_2")
+        return "flash_attention_2"
 
+    def provide_flash_attention(module: ModuleType) -> None:
+        """transformers itself removes the padding, and finds the documents of a packed batch."""
+        functions = (
+            flash_attn.flash_attn_func,
+            flash_attn.flash_attn_varlen_func,
+            flash_attn.flash_attn_with_kvcache,
+            module._pad_input,
+            module._unpad_input,
+        )
+        patches.replace(module, _lazy_imports=constant(functions))
+        patches.set(module, "_loaded_implementation", None)
+
+    patches.on_import(_FLASH_UTILITIES, provide_flash_attention)
     # Threads would load in an order that varies, and the hub's kernels are compiled code to download.
     patches.environment(HF_DEACTIVATE_ASYNC_LOAD="1", USE_HUB_KERNELS="NO")
     wrap_on_import(
         patches,
         "transformers.modeling_utils:PreTrainedModel",
         from_pretrained=partial(load, notes),
-        _check_and_adjust_attn_implementation=flash_as_sdpa,
+        _check_and_adjust_attn_implementation=choose_attention,
     )
     replace_on_import(
         patches,

@@ -31,6 +31,7 @@ class ScriptJob:
     gpus: int | None = None  # by default, as many as the script or its launcher starts
     rank: int = 0
     allocator: str = ""
+    without: tuple[str, ...] = ()  # packages that the GPU's machine lacks
     time_limit: float = TIME_LIMIT
     skips: bool = True  # whether the look-ahead may skip the passes that repeat
     # The out-of-memory error, counting from 1, at which to go on as if the card were large enough. By

@@ -114,6 +114,9 @@ def _enter_program(job: ScriptJob, patches: Patches) -> None:
     path = [os.path.abspath(each) for each in added if each not in ("", STARTUP)]
     patches.set(sys, "argv", [job.script, *job.arguments])
     patches.set(sys, "path", [folder, *path, *sys.path])
+    for package in set(job.without) - sys.modules.keys():
+        sys.modules[package] = None  # type: ignore[assignment]  # which makes an import fail
+        patches.callback(sys.modules.pop, package, None)
     watch_children(patches)
 
 
