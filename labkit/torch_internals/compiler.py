@@ -1,5 +1,6 @@
 """The private parts of torch.compile: Dynamo's view of devices, AOTAutograd and the partitioner."""
 
+import inspect
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from labkit.common.patching import Patches
 from labkit.torch_internals import OpOverload, TorchDispatchMode
-from labkit.torch_internals.devices import DeviceNames
+from labkit.torch_internals.devices import DeviceNames, DeviceProperties
 from labkit.torch_internals.fake import GPU
 
 GraphKind = Literal["forward", "backward", "inference"]
@@ -84,6 +85,21 @@ def forget_compiled_code() -> None:
 def forget_torchs_functions() -> None:
     """Clear Dynamo's tables of torch's functions, which patching has made stale."""
     torch._dynamo.trace_rules.clear_lru_cache()
+
+
+def fold_constants(patches: Patches) -> None:
+    """Dynamo answers calls such as `get_device_properties` while it compiles, so have it answer ours too."""
+    folded = torch._dynamo.variables.torch.constant_fold_functions
+    for module in (torch.cuda, torch.accelerator):
+        for function in list(vars(module).values()):
+            if (
+                isinstance(function, FunctionType)
+                and inspect.unwrap(function) in folded
+                and function not in folded
+            ):
+                folded[function] = None
+                patches.callback(folded.pop, function)
+    torch._dynamo.utils.common_constant_types.add(DeviceProperties)
 
 
 def translate_devices(patches: Patches, names: DeviceNames) -> None:

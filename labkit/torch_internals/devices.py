@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Protocol, TypeVar
 
 import torch
@@ -23,6 +24,10 @@ _SYMBOL = (
     else "_ZN5torch5utils24set_requires_device_initEN3c1010DeviceTypeEb"
 )
 _CUDA_DEVICE_TYPE = 1
+
+
+class DeviceProperties(SimpleNamespace):
+    """What `torch.cuda.get_device_properties` returns. Dynamo knows a constant by its exact type."""
 
 
 class DeviceNames(Protocol):

@@ -176,3 +176,30 @@ def test_compiling_goes_with_every_other_field_and_leaves_the_state_as_it_is(rec
     assert any("Fusion is assumed" in note for note in traced.warnings)
     for name in ("parameters", "optimizer_state"):
         assert traced.categories[name].most == modelled.categories[name].most, name
+
+
+def test_questions_about_the_card_do_not_break_a_graph():
+    def tuned(x):
+        blocks = torch.cuda.get_device_properties("cuda").multi_processor_count
+        if torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0):
+            return x.repeat(blocks + torch.cuda.current_device())
+        return x
+
+    with fake_cuda("h100-80gb"):
+        assert torch.compile(tuned, fullgraph=True)(torch.ones(1, device="cuda")).shape == (132,)
+
+
+@pytest.mark.parametrize("rows", [1024, 2048], ids=["elided", "needed"])
+def test_a_transposing_copy_takes_the_memory_that_it_does_in_inductor(rows, real_inductor, tensors_only):
+    def transposed(x):
+        copy = (x @ x).T.contiguous()
+        return copy @ x[:, :8] if rows == 1024 else copy.view(rows, -1) @ x[:512, :8]
+
+    def peak(recording, device):
+        with recording as run:
+            x = torch.ones(1024, 1024, device=device)
+            torch.compile(transposed)(x)
+        return run.timeline.peak_bytes
+
+    torch.compile(transposed)(torch.ones(1024, 1024))
+    assert peak(fake_cuda(), "cuda") == pytest.approx(peak(labkit.profile(), "cpu"), rel=0.02)

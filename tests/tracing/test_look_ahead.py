@@ -292,3 +292,18 @@ def test_condensing_keeps_the_peak_and_what_lasts():
         short = condense(whole, [[20, 90], [120, 190]])
         assert (short.peak_bytes, short.peak_reserved_bytes) == (whole.peak_bytes, whole.peak_reserved_bytes)
         assert short.total[-1] == whole.total[-1] and short.ticks == len(short.reserved) < whole.ticks
+
+
+def test_an_optimizer_whose_step_takes_other_arguments_than_a_closure(tmp_path):
+    code = """
+    class Mine(torch.optim.SGD):
+        def step(self, scale):
+            assert scale == 2
+            super().step()
+    optimizer = Mine(model.parameters())
+    for _ in range(8):
+        loss_of(8).backward()
+        optimizer.step(2)
+    """
+    result = traced(tmp_path, code)
+    assert not result.error and result.timeline.info["seen"]["steps"] == 8

@@ -4,7 +4,6 @@ import pickle
 import sys
 import traceback
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import NamedTuple
 from uuid import UUID
 
@@ -16,7 +15,7 @@ from labkit.allocator.statistics import memory_statistics
 from labkit.common.patching import Patches
 from labkit.hardware import Gpu
 from labkit.snapshot.export import as_snapshot
-from labkit.torch_internals.devices import become_accelerator
+from labkit.torch_internals.devices import DeviceProperties, become_accelerator
 from labkit.tracing.device.mode import FakeDevice
 from labkit.tracing.patching import constant, nothing
 from labkit.units import KiB, MiB
@@ -126,12 +125,12 @@ def _is_available(original: Callable[[], bool]) -> bool:
     return True
 
 
-def _properties(card: Gpu) -> SimpleNamespace:
+def _properties(card: Gpu) -> DeviceProperties:
     major, minor = card.capability
     chip = _CHIPS[max((known for known in _CHIPS if known <= card.capability), default=min(_CHIPS))]
     reserved_kib = 1 if major >= 8 else 0  # of each block's shared memory, for the system
     bytes_per_cycle = 2 * _BUS_BITS / 8  # at double data rate
-    return SimpleNamespace(
+    return DeviceProperties(
         name=card.name.upper(),
         major=major,
         minor=minor,

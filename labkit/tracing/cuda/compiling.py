@@ -34,6 +34,7 @@ CAPTURED = (
     "though on a GPU a replay allocates nothing, and only reserved memory shows their pool."
 )
 _SCATTERS = ("aten.scatter", "aten.index_put", "aten._unsafe_index_put")
+_TAKE_ANY_LAYOUT = ("aten.mm.", "aten.addmm.", "aten.bmm.")
 _GRAPH_INPUTS = ("primals", "tangents", "arg")  # how their names begin
 
 
@@ -73,6 +74,7 @@ def provide_compiler(patches: Patches, gpu: FakeDevice, trees: GraphTrees) -> No
     warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global hooks")
     patches.callback(forget)
     compiler.around_compilation(patches, compiling)
+    compiler.fold_constants(patches)
     compiler.translate_devices(patches, gpu)
     compiler.replace_inductor(patches, compile_graph, refuses)
 
@@ -163,12 +165,21 @@ def _call(node: Node, values: dict[Node, Any]) -> object:
 def _store(gpu: FakeDevice, node: Node, values: dict[Node, Any], dying: list[Node]) -> None:
     """A generated kernel writes over an input of the same size and type, if nothing else needs that input."""
     results = list(tensors_in(values[node]))
-    if len(results) == 1 and not _is_reduction(node):
+    if len(results) == 1 and not _is_reduction(node) and not _transposes(node, values):
         for other in dying:
             is_own = other is not node and not other.name.startswith(_GRAPH_INPUTS)
             if is_own and _can_hold(values.get(other), results[0]):
                 del values[other]
     gpu.store(results, op_name(node.target))
+
+
+def _transposes(node: Node, values: dict[Node, Any]) -> bool:
+    """A copy into another layout reads and writes at different places, so it cannot work in place."""
+    if node.target is not torch.ops.aten.clone.default:
+        return False
+    if all(str(user.target).startswith(_TAKE_ANY_LAYOUT) for user in node.users):  # so it keeps the old one
+        return False
+    return values[node.all_input_nodes[0]].stride() != values[node].stride()
 
 
 def _can_hold(old: object, new: torch.Tensor) -> bool:

@@ -311,7 +311,7 @@ class Skipper:
         if torch.compiler.is_compiling() or self._device.loop.phase == "backward":
             return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if closure is None:
+        if not callable(closure):
             self._before_update(optimizer)
             return None
 
@@ -321,7 +321,9 @@ class Skipper:
             self._before_update(optimizer)
             return loss
 
-        return args[:1], kwargs | {"closure": then_decide}
+        if len(args) > 1:
+            return (args[0], then_decide, *args[2:]), kwargs
+        return args, kwargs | {"closure": then_decide}
 
     def _before_update(self, optimizer: Optimizer) -> None:
         """To skip an update, hide the optimizer's parameters from it."""
