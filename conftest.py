@@ -11,6 +11,12 @@ import pytest
 
 LONGEST = ("test_browser.py", "test_other_machines.py")
 
+STAND_INS = str(Path(__file__).parent / "tests" / "helpers" / "stand_ins")
+
+
+def pytest_configure():
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), STAND_INS]))
+
 
 def pytest_collectstart(collector):
     """nbval compares an output's plain text, which holds its figures. Its HTML holds compressed data."""
@@ -42,6 +48,10 @@ def pytest_runtest_setup(item):
         return (yield)
 
 
+def unavailable(reason):
+    (pytest.fail if os.environ.get("LABKIT_REQUIRE_BROWSER") else pytest.skip)(reason)
+
+
 @pytest.fixture(scope="session")
 def browser():
     """The names in tools/browser.py. Without Chromium its tests skip on a laptop, but fail in CI."""
@@ -52,8 +62,17 @@ def browser():
     except ModuleNotFoundError as error:
         missing = f"{error.name} is not installed"
     if missing:
-        (pytest.fail if os.environ.get("LABKIT_REQUIRE_BROWSER") else pytest.skip)(missing)
+        unavailable(missing)
     return vars(importlib.import_module("browser"))
+
+
+@pytest.fixture(scope="session")
+def violations(browser):
+    """The function of that name in tools/accessibility.py. Without axe-core, it skips or fails likewise."""
+    tool = importlib.import_module("accessibility")
+    if not tool.AXE.is_file():
+        unavailable("axe-core is not installed; run .ci/javascript")
+    return tool.violations
 
 
 @pytest.fixture(scope="session")

@@ -821,7 +821,7 @@ def _grid(moment):
                 width = (pitch - 6) * size / max(full, total)
                 if size:
                     shapes.append(
-                        box(f"{part} {block}", x, y, width, LANE, fill=COLORS[part], tint=0.6, round=0)
+                        box(f"{part} {block}", x, y, width, LANE, fill=COLORS[part], tint=0.35, round=0)
                     )
                 x += width
             label = f"{round(total, 2):g}" if total else ""

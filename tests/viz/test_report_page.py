@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from labkit import Timeline, explain
+from labkit import Recipe, Timeline, estimate, explain
 from labkit.analysis.report import page as pages
 from labkit.timeline import CATEGORIES, Site
 from labkit.timeline_builder import TimelineBuilder
@@ -117,3 +117,19 @@ def test_compared_runs_share_a_scale_and_one_that_does_not_fit_shows_the_card(op
             if "B" in text
         ]
     assert labels["before"] == [*labels["after"], "the card has 250.0 MiB"]
+
+
+@pytest.mark.parametrize("runs", [1, 2])
+def test_the_page_is_accessible_in_both_themes(open_report, violations, runs):
+    tab = open_report(*[estimate(Recipe("llama3-8b", layers=2, seq=seq)) for seq in (65536, 512)[:runs]])
+    tab.locator(".depth1 button").first.click()
+    for theme, width in [("dark", 390), ("light", 1280)]:
+        tab.emulate_media(color_scheme=theme)
+        tab.set_viewport_size({"width": width, "height": 900})
+        assert violations(tab) == []
+
+
+def test_axe_notices_faint_text_a_missing_label_and_what_the_keyboard_cannot_reach(open_page, violations):
+    faults = '<p style="color:#ccc">faint</p><input><pre style="width:9px;overflow:auto">long line</pre>'
+    rules = {fault.split(": ")[1] for fault in violations(open_page(faults))}
+    assert rules >= {"color-contrast", "label", "scrollable-region-focusable"}

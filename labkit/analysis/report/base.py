@@ -85,7 +85,8 @@ def _html_table(table: Table) -> str:
         html = ""
         for index, cell in enumerate(cells):
             align = "right;white-space:nowrap" if index in numeric else "left"
-            html += f'<{tag} style="padding:0.15em 0.8em;text-align:{align}">{escape(cell)}</{tag}>'
+            kind = tag if cell else "td"  # an empty corner is no heading
+            html += f'<{kind} style="padding:0.15em 0.8em;text-align:{align}">{escape(cell)}</{kind}>'
         return f"<tr>{html}</tr>"
 
     body = "".join(row(cells, "td") for cells in table[1:])

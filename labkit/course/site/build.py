@@ -28,14 +28,16 @@ REPOSITORY = "LABKIT_REPOSITORY"
 _FRONT_FIGURES = {"triangle": "01", "streams": "04", "experts": "09"}  # each is the first of its lab
 _SETTINGS = {
     "project": "labkit",
+    "author": "",
     "html_title": "Where GPU memory goes",
     "extensions": ["myst_nb"],
     "html_theme": "sphinx_book_theme",
     "html_static_path": ["_static"],
     "html_css_files": ["labkit.css"],
+    "html_js_files": [("site.js", {"defer": "defer"})],
     "html_show_copyright": False,
     "html_show_search_summary": False,  # summaries are fetched, which a page in a folder may not do
-    "html_context": {"default_mode": "auto", "author": ""},
+    "html_context": {"default_mode": "auto"},
     "myst_heading_anchors": 4,
     "nb_execution_mode": "off",
 }
@@ -102,6 +104,7 @@ def _gather(sources: Path, executed: Mapping[str, nbformat.NotebookNode]) -> Non
         ),
         static / "labkit.css": assets.VIEWER_STYLE
         + web.source("viz/widgets/controls.css", "course/site/site.css"),
+        static / "site.js": web.source("course/site/site.js"),
         static / "labkit.js": f"(() => {{{pages.script()}}})();",
     }.items():
         path.write_text(text, "utf-8")

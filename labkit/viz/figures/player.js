@@ -21,6 +21,7 @@ const TEXT_SIZE = 12; // pixels, unless a style says otherwise
 const STRETCH = 1.25; // the most that a panel which can squeeze grows beyond its width
 const SANS = "system-ui, Helvetica, Arial, sans-serif";
 const MONO = "Menlo, Consolas, DejaVu Sans Mono, monospace";
+const HUES = ["#8a8f98", "#E5484D", "#2F81F7"]; // of shapes.py. Text in them is mixed with the page's ink, for contrast.
 const ICONS = { back: "M1 1h2v10H1zM11 1v10L4 6z", next: "M9 1h2v10H9zM1 1v10l7-5z", play: "M2 0v12l10-6z", pause: "M2 1h3v10H2zM7 1h3v10H7z" };
 const ruler = /** @type {CanvasRenderingContext2D} */ (document.createElement("canvas").getContext("2d"));
 
@@ -138,7 +139,8 @@ class Stage {
     }
     if (shape.label.length) {
       const label = addSvg(group, "text", { "text-anchor": style.anchor ?? "middle" });
-      Object.assign(label.style, { font: font(style), fill: paint(style.color ?? "currentColor") });
+      const ink = style.color ?? "currentColor";
+      Object.assign(label.style, { font: font(style), fill: HUES.includes(ink) ? `color-mix(in srgb, ${ink} 70%, currentColor)` : paint(ink) });
       if (style.halo) Object.assign(label.style, { stroke: paint("paper"), strokeWidth: 3, paintOrder: "stroke" });
     }
     if (tip) addSvg(group, "title").textContent = tip;

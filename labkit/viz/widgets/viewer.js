@@ -17,7 +17,7 @@ class Panel {
     this.root = add(viewer.charts, "div", "labkit-panel");
     this.title = add(this.root, "div", "labkit-title");
     this.subtitle = add(this.root, "div", "labkit-subtitle");
-    this.chart = add(add(this.root, "div", "labkit-scroll"), "div");
+    this.chart = add(addScroller(this.root), "div");
     this.help = add(this.root, "div", "labkit-help");
     this.instant = add(this.root, "p", "labkit-text");
     this.holders = new HolderTable(this.root, [BY_CATEGORY, BY_HOLDER], LISTED);
@@ -158,8 +158,8 @@ class Viewer {
     const body = add(root, "div", "labkit-body");
     this.charts = add(body, "div");
     this.text = add(body, "p", "labkit-text");
-    this.table = add(add(body, "div", "labkit-scroll"), "table", "labkit-table");
-    this.code = add(body, "pre", "labkit-code");
+    this.table = add(addScroller(body), "table", "labkit-table");
+    this.code = Object.assign(add(body, "pre", "labkit-code"), { tabIndex: 0 });
   }
 
   // Whether a kernel will answer a gesture.
@@ -221,6 +221,6 @@ function fillTable(table, rows) {
   table.replaceChildren();
   rows.forEach((cells, index) => {
     const row = table.insertRow();
-    for (const cell of cells) add(row, index ? "td" : "th", "", cell);
+    for (const cell of cells) add(row, index || !cell ? "td" : "th", "", cell);
   });
 }

@@ -1,5 +1,5 @@
 // Making elements, and writing numbers. Text is always set as text, never as markup.
-/* exported add, addSvg, addSwatch, clamp, formatBytes, formatCount, unpack */
+/* exported add, addScroller, addSvg, addSwatch, clamp, formatBytes, formatCount, unpack */
 
 const UNITS = ["B", "KiB", "MiB", "GiB", "TiB"];
 
@@ -18,6 +18,11 @@ function formatBytes(bytes) {
 
 function add(parent, tag, className = "", textContent = "") {
   return parent.appendChild(Object.assign(document.createElement(tag), { className, textContent }));
+}
+
+// A box that scrolls sideways, by the arrow keys too.
+function addScroller(parent) {
+  return Object.assign(add(parent, "div", "labkit-scroll"), { tabIndex: 0 });
 }
 
 function addSvg(parent, tag, attributes = {}, text = "") {

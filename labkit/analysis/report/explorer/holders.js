@@ -20,7 +20,7 @@ const BY_HOLDER = {
 class HolderTable {
   // An open row has `listed` rows under it. A level's `onToggle` hears when one of its rows opens or closes.
   constructor(parent, levels, listed) {
-    this.table = add(add(parent, "div", "labkit-scroll"), "table", "labkit-table");
+    this.table = add(addScroller(parent), "table", "labkit-table");
     this.levels = levels;
     this.listed = listed;
     this.clear();

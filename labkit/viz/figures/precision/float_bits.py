@@ -121,7 +121,7 @@ class _NumberLine:
         fill = _MANTISSA if bit < self.digits else _EXPONENT if bit < self.width - 1 else GREY
         look = Options(fill=fill, tint=0.9 if on else 0.2, mono=True, size=15, data=on)
         if bit in self.clickable:
-            look |= Options(sets={f"bit{bit}": 1 - on}, stroke=INK, tip=f"Flip bit {bit}")
+            look |= Options(sets={f"bit{bit}": 1 - on}, stroke=INK, tip=f"Flip bit {bit}, which is {on}")
         return box(
             f"bit {bit}", *self.bits.column(self.width - 1 - bit, self.width).inset(2), str(on), **look
         )

@@ -150,7 +150,7 @@ def _blocks(groups: list[range], count: int) -> Shapes:
             button = partial(bar, key, *around(place.x, place.bottom, 80, 24), round=12)
             pair = f"blocks {block - 1} and {block}"
             if any(group[0] == block for group in groups):
-                yield button(["join", "+"], fill=ACCENT, color="#fff", tip=f"Join {pair}", sets={key: False})
+                yield button(["join", "+"], fill=ACCENT, tip=f"Join {pair}", sets={key: False})
             else:
                 yield button(
                     ["split", "cut", "|"], fill=PAPER, stroke=ACCENT, tip=f"Split {pair}", sets={key: True}

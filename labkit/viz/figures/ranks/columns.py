@@ -155,7 +155,7 @@ def tile(key: str, place: Rect, label: Label, owners: Sequence[int], **options: 
 
 def vacancy(key: str, place: Rect, label: Label = "") -> Shape:
     """The dashed outline of a place where a tile was, or will be."""
-    return outline(f"vacancy {key}", *place, label, dash=True, opacity=0.55)
+    return outline(f"vacancy {key}", *place, label, dash=True, opacity=0.7)
 
 
 def wire_down(key: str, source: Rect, target: Rect, sender: int, weight: float = 1.4) -> Shape:
