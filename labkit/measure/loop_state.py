@@ -134,6 +134,8 @@ class LoopState:
         A script's models are freed when it ends, and then the last count stands.
         """
         found = {id(tensor): tensor for tensor, _, _ in self.holdings() if isinstance(tensor, nn.Parameter)}
+        units = map(internals.flat_parameter, list(self._names))
+        found |= {id(flat): flat for flat in units if flat is not None}
         self._parameters = sum(map(_weight_count, found.values())) or self._parameters
         return self._parameters
 
@@ -286,7 +288,9 @@ def _is_checkpointing_flag(attribute: str) -> bool:
 
 
 def _weight_count(parameter: Tensor) -> int:
-    """One that bitsandbytes has packed, or ZeRO-3 has sharded, counts as the weights that it stands for."""
+    """One that bitsandbytes has packed, or ZeRO-3 or FSDP1 has sharded, counts as all that it stands for."""
+    if (count := internals.flattened_count(parameter)) is not None:
+        return count
     if hasattr(parameter, "ds_numel"):
         return parameter.ds_numel
     shape = getattr(getattr(parameter, "quant_state", None), "shape", None)

@@ -137,9 +137,21 @@ def recurrent_weights(layer: nn.RNNBase) -> list[Tensor]:
     return weights if len(weights) == len(layer._flat_weights_names) else []
 
 
+def flattened_count(parameter: Tensor) -> int | None:
+    """The weights in an FSDP1 flat parameter before it was sharded, or 0 for a view of one."""
+    if hasattr(parameter, "_param_infos"):
+        return sum(vars(parameter)["_numels"])
+    return 0 if getattr(parameter, "_fsdp_flattened", False) else None
+
+
+def flat_parameter(module: nn.Module) -> Any:
+    """That of an FSDP1 unit, which `use_orig_params` hides from `parameters()`. Otherwise None."""
+    return getattr(vars(module).get("_handle"), "flat_param", None)
+
+
 def mostly_frozen_gradients(module: nn.Module) -> list[Tensor | None]:
     """The gradient of an FSDP1 unit's flat parameter, if most of the weights in that are frozen."""
-    flat = getattr(vars(module).get("_handle"), "flat_param", None)
+    flat = flat_parameter(module)
     if flat is None or not flat._params:
         return []
     sizes = zip(flat._numels, flat._params, strict=True)

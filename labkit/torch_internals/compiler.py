@@ -89,7 +89,7 @@ def forget_torchs_functions() -> None:
 
 def fold_constants(patches: Patches) -> None:
     """Dynamo answers calls such as `get_device_properties` while it compiles, so have it answer ours too."""
-    folded = torch._dynamo.variables.torch.constant_fold_functions
+    folded = vars(torch._dynamo.variables.torch)["constant_fold_functions"]
     for module in (torch.cuda, torch.accelerator):
         for function in list(vars(module).values()):
             if (

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import textwrap
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -156,3 +157,38 @@ def test_the_default_tensor_type_can_be_cudas(trace):
 def test_a_command_that_cannot_be_followed_is_refused(command, words):
     with pytest.raises(InputError, match=words):
         read_command(command.split(), {})
+
+
+@pytest.mark.parametrize(
+    ("line", "hides"),
+    [
+        ("python -I train.py", True),
+        ("python3 -uE -m train", True),
+        ("PYTHONPATH=. python train.py", True),
+        ("export PYTHONPATH=$(pwd)\npython train.py", True),
+        ("env -i python train.py", True),
+        ('export PYTHONPATH="$(dirname "$0"):${PYTHONPATH}"\npython -u train.py -S', False),
+        ("python -I -c 'print(1)'  # PYTHONPATH=.", False),
+    ],
+)
+def test_a_shell_script_that_would_hide_its_python_is_refused(tmp_path, line, hides):
+    (tmp_path / "run.sh").write_text(line)
+    with pytest.raises(InputError, match="would hide a Python") if hides else nullcontext():
+        assert read_command(["bash", str(tmp_path / "run.sh")], os.environ)[0].kind == "executable"
+
+
+@pytest.mark.parametrize(
+    "start",
+    ["subprocess.run([sys.executable, '-I', 'other.py'])", "os.system(f'{sys.executable} -E other.py')"],
+)
+def test_a_child_that_would_not_be_watched_is_not_started(trace, start):
+    Path("other.py").write_text("open('started', 'w')")
+    assert trace("train.py", f"import subprocess\n{start}")[0] == 2
+    assert "would hide a Python" in trace.err and not Path("started").exists()
+
+
+@pytest.mark.slow
+def test_a_script_that_replaces_the_path_is_still_followed(trace):
+    start = "import os, sys\nos.environ['PYTHONPATH'] = '.'\nos.system(f'{sys.executable} train.py')"
+    Path("start.py").write_text(start)
+    assert trace("start.py")[1].get("parameters") == 256**2, trace.err

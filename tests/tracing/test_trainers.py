@@ -95,6 +95,7 @@ def test_fsdp_from_accelerates_config(trace, script, version):
     files = {"train.py": LLAMA + script, "fsdp.json": accelerate_config("FSDP", fsdp_config=fsdp)}
     report = trace("accelerate launch --config_file fsdp.json train.py", files)
     assert most(report, "optimizer_state") == pytest.approx(8 * LLAMA_PARAMETERS / GPUS, rel=0.01)
+    assert report["parameters"] == LLAMA_PARAMETERS
     assert report["seen"]["ended"] and report["seen"]["steps"] == 6
 
 
@@ -183,6 +184,18 @@ steps = 6
 dataset = "c4_test"
 dataset_path = "data"
 """
+
+
+def test_torchtitan_with_expert_parallelism_sends_every_routed_token(trace, other_trainers):
+    job = TITAN.replace("llama3", "deepseek_v3") + "[parallelism]\nexpert_parallel_degree = 4\n"
+    files = {
+        "job.toml": job + '[activation_checkpoint]\nmode = "full"',
+        "data/train.json": [dict(text="a " * 500)] * 64,
+    }
+    report = trace(f"torchrun --nproc_per_node={GPUS} -m torchtitan.train --job.config_file job.toml", files)
+    tokens, experts_per_token, width = 2 * 128, 3, 256
+    rows = tokens * experts_per_token + 1  # it adds one for padding
+    assert report["categories"]["all_to_all"]["largest"] == rows * width * 2
 
 
 def test_torchtitan(trace, other_trainers):

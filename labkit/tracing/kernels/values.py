@@ -72,6 +72,8 @@ def evaluate(call: Call, convert: Callable[[Tensor], Tensor] = on_host) -> Any:
     args, kwargs = map_tensors(convert, (call.args, call.kwargs))
     if kwargs.get("device"):
         kwargs["device"] = CPU
+    if call.name == "histc":  # with which routers count their tokens. Only CUDA's takes integers.
+        return call.op(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)
     return call.op(*args, **kwargs)
 
 

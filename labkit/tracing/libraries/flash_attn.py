@@ -60,7 +60,8 @@ def flash_attn_qkvpacked_func(qkv: Tensor, *args: object, **options: object) -> 
 
 
 def flash_attn_kvpacked_func(q: Tensor, kv: Tensor, *args: object, **options: object) -> object:
-    return flash_attn_func(q, *kv.unbind(-3), **options)
+    k, v = kv.unbind(-3)
+    return flash_attn_func(q, k, v, **options)
 
 
 def flash_attn_varlen_qkvpacked_func(

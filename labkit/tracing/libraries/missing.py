@@ -96,8 +96,9 @@ class _StandIns:
         importer = _importer().f_globals.get("__name__", "").partition(".")[0]
         if path is None and importer in self._hidden_from:
             return None
-        module = self._make(name)
-        return module and ModuleSpec(name, self, loader_state=module, is_package=True)  # type: ignore[arg-type]
+        if (module := self._make(name)) is None:
+            return None
+        return ModuleSpec(name, self, loader_state=module, is_package=True)  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
         self._patches.callback(sys.modules.pop, spec.name, None)

@@ -14,11 +14,13 @@ import tempfile
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from labkit.common.patching import Patches
+from labkit.measure.callers import current_line
 from labkit.tracing.notes import StopTrace
 from labkit.tracing.patching import Function
-from labkit.tracing.scripts.launching.commands import LAUNCHER_MODULES, LAUNCHERS
+from labkit.tracing.scripts.launching.commands import LAUNCHER_MODULES, LAUNCHERS, why_unwatched
 from labkit.tracing.scripts.launching.launch import Launch
 
 STARTUP = str(Path(__file__).with_name("startup"))
@@ -38,13 +40,25 @@ def watch_children(patches: Patches) -> None:
     }
 
     def watched(environment: Mapping[str, str]) -> dict[str, str]:
-        path = os.pathsep.join(filter(None, [STARTUP, environment.get("PYTHONPATH")]))
+        folders = [STARTUP, *environment.get("PYTHONPATH", "").split(os.pathsep)]
+        path = os.pathsep.join(filter(None, dict.fromkeys(folders)))
         return {"PYTHONPATH": path, _VARIABLE: json.dumps(settings)}
 
-    def start(original: Function, *args: object, env: dict | None = None, **kwargs: object) -> None:
-        if env is not None:
-            kwargs["env"] = {**env, **watched(env)}
-        original(*args, **kwargs)
+    def check(command: object) -> None:
+        text = " ".join(map(str, command)) if isinstance(command, list | tuple) else str(command)
+        if reason := why_unwatched(text, current_line()):
+            raise StopTrace(reason)
+
+    def start(original: Function, child: object, args: object, *rest: object, **kwargs: Any) -> None:
+        check(args)
+        environment = os.environ if kwargs.get("env") is None else kwargs["env"]
+        original(child, args, *rest, **kwargs | {"env": {**environment, **watched(environment)}})
+
+    def run_in_shell(original: Function, command: str) -> object:
+        check(command)
+        with Patches() as during:
+            during.environment(**watched(os.environ))  # since the script may have replaced the path
+            return original(command)
 
     def replace_process(original: Function, path: str, words: Sequence[str], *environment: dict) -> None:
         if os.getpid() == process and os.path.exists(path):  # os.execvp tries each folder of PATH
@@ -61,6 +75,7 @@ def watch_children(patches: Patches) -> None:
 
     patches.environment(**watched(os.environ))
     patches.wrap(subprocess.Popen, "__init__", start)
+    patches.wrap(os, "system", run_in_shell)
     patches.wrap(os, "execv", replace_process)
     patches.wrap(os, "execve", replace_process)
     if sys.platform != "win32" and threading.current_thread() is threading.main_thread():

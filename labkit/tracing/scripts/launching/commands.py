@@ -22,6 +22,11 @@ LAUNCHERS = {
 LAUNCHER_MODULES = (*LAUNCHERS.values(), "torch.distributed.launch")
 # What these start is out of a trace's reach.
 _REMOTE = re.compile(r"(?<![\w.-])(srun|sbatch|mpirun|mpiexec|ssh|pdsh|docker|kubectl)(?![\w./-])")
+# Other Pythons are watched through PYTHONPATH, which these ignore or replace. A short `-c` is let through.
+_UNWATCHED = re.compile(
+    r"python[\d.]*( -\w+)* -[a-zA-Z]*[IES][a-zA-Z]*(?=\s)(?!( -\w+)* -c)"
+    r"|PYTHONPATH=(?!(\S|\$\(.*\))*PYTHONPATH)\S*|unset PYTHONPATH|\benv -i\b"
+)
 _PYTHON = re.compile(r"python[\d.]*(\.exe)?")
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _PYTHON_OPTIONS_WITH_VALUES = ("-W", "-X")
@@ -52,10 +57,23 @@ def read_command(words: Sequence[str], environment: Mapping[str, str]) -> tuple[
     if path.endswith(".py") or re.match("#!.*python", _text_of(path)):
         return Program(path, tuple(arguments), "file"), variables
     for script in [path, *arguments[:1]]:  # as in `bash run.sh`
-        _refuse_remote(re.sub(r"(?m)(^|\s)#.*", "", _text_of(script)), script)
+        text = re.sub(r"(?m)(^|\s)#.*", "", _text_of(script))
+        _refuse_remote(text, script)
+        if reason := why_unwatched(text, script):
+            raise InputError(reason)
     if not os.access(path, os.X_OK):
         raise InputError(f"{command} cannot be run. If it is a shell script, put bash before it.")
     return Program(os.path.abspath(path), tuple(arguments), "executable"), variables
+
+
+def why_unwatched(text: str, where: str) -> str:
+    """Why a shell's commands could start real training unseen, or an empty string."""
+    if not (found := _UNWATCHED.search(text)):
+        return ""
+    return (
+        f"{where} has `{found[0]}`, which would hide a Python from the trace, so that it really trained. "
+        "Keep $PYTHONPATH in the new path and drop -I, -E and -S, or trace that Python's own command."
+    )
 
 
 def _read_python(words: list[str]) -> Program:
