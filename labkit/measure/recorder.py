@@ -1,15 +1,14 @@
 """Recording every allocation that torch's operations make, on real tensors or fake ones.
 
-A dispatch mode sees each operation's results, and a weak reference to each storage sees it die.
-Categories come from what later happens to an allocation, so a row is relabelled as evidence arrives.
+A dispatch mode sees each operation's results. It hands their storages to `storages.py`, and what it knows of
+them to `categories.py` and `clues.py`.
 """
 
 import gc
 import threading
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache, partial
+from functools import cache
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -19,20 +18,16 @@ from torch.autograd.graph import Node
 from labkit import torch_internals as internals
 from labkit.common.patching import Patches
 from labkit.measure.callers import callers, is_inside
-from labkit.measure.clues import Clues, Roots
-from labkit.measure.loop_state import Holding, LoopState, claim_process, tensors_in
+from labkit.measure.categories import PROVISIONAL, Categories, first_category
+from labkit.measure.clues import Roots
+from labkit.measure.loop_state import Holding, LoopState, claim_process
+from labkit.measure.storages import StorageFollower
 from labkit.timeline import Site
-from labkit.timeline_builder import TimelineBuilder
 from labkit.torch_internals import compiler
 
-# These categories are guessed from when an allocation lived, so direct evidence may replace them.
-_PROVISIONAL = ("unknown", "temporaries", "activations")
 _NO_MEMORY = ("profiler.", "prim.")
 # The operations that join tensors, and the argument that holds the pieces. To pad as it joins, code copies.
 _JOINS = {"aten.cat": 0, "aten.copy_": 1}
-_TRANSFORMERS_CACHE = "cache_utils.py:"  # the file of all its cache classes
-# What a phase has made, if it is still alive when the phase ends.
-_SURVIVORS: dict[str | None, str] = {"forward": "activations", "optimizer": "optimizer_state"}
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -44,29 +39,21 @@ def op_name(op: object) -> str:
     return str(getattr(op, "overloadpacket", op))
 
 
-class Recorder(internals.TorchDispatchMode):
+class Recorder(StorageFollower, internals.TorchDispatchMode):
     """Fills a TimelineBuilder while `recording()` is open. The fake GPU subclasses it."""
 
     supports_higher_order_operators = True
 
     def __init__(self, device_type: str = "cpu") -> None:
-        super().__init__()
-        self.builder = TimelineBuilder()
+        internals.TorchDispatchMode.__init__(self)
+        StorageFollower.__init__(self, device_type)
+        self.categories = Categories(self.builder)
         self.loop = LoopState(self._change_phase, self._note_holdings)
         self.loop.on_backward = self._note_backward
         self.loop.on_pass = self._note_pass
         self.loop.on_new_optimizer = lambda: self._clues.rows.pop("never_stepped", None)
-        self._device_type = device_type
-        self._rows: dict[int, int] = {}  # by the id of a storage that holds memory
-        self._followed: dict[int, weakref.ref[UntypedStorage]] = {}  # every storage seen, even if it is empty
-        self._phase_rows: list[int] = []  # rows made in this phase
-        self._pass_start = -1  # the index in that list at which this forward pass began, or -1
-        self._recomputed: list[int] = []  # rows made by the recomputation that is running
         self._forward_sites: dict[int, tuple[str, str]] = {}  # module and line, by autograd node's number
-        self._clues = Clues(self.builder)
-        self._streams = [torch.cpu.current_stream()]
         self._idle_node_number = internals.next_node_number()  # a later node means a new graph
-        self._lock = threading.RLock()
         self._threads: set[int] = set()
         self._paused = False
 
@@ -130,7 +117,7 @@ class Recorder(internals.TorchDispatchMode):
             return None
         if not internals.SCATTERING_NODES.fullmatch(type(internals.running_node()).__name__):
             return None
-        is_zeros = any("zeros" in self.builder.site[row].op for row in self._find(args[0]))
+        is_zeros = any("zeros" in self.builder.site[row].op for row in self.rows_of(args[0]))
         return in_place if is_zeros else None
 
     # Threads
@@ -158,17 +145,6 @@ class Recorder(internals.TorchDispatchMode):
         return nullcontext()
 
     # Operations
-
-    def _is_ours(self, storage: UntypedStorage) -> bool:
-        return storage.device.type == self._device_type
-
-    def _storages(self, value: object) -> list[UntypedStorage]:
-        return [
-            storage
-            for tensor in ((value,) if isinstance(value, torch.Tensor) else tensors_in(value))
-            for storage in internals.storages(tensor)
-            if id(storage) in self._followed or self._is_ours(storage)
-        ]
 
     def note_inputs(self, storages: list[UntypedStorage]) -> None:
         """Before an operation: count the inputs that were made before recording, and detect a forward."""
@@ -201,22 +177,22 @@ class Recorder(internals.TorchDispatchMode):
         loop = self.loop
         node = internals.running_node() if loop.phase == "backward" else None
         recomputing = node is not None and (bool(loop.modules) or torch.is_grad_enabled())
-        if self._recomputed and not recomputing:
-            self._relabel_survivors(self._recomputed, "activations")
+        if self.categories.recomputed and not recomputing:
+            self.categories.end_recomputation()
         if changed or self._has_new_node():
             rows = self._allocate(changed, op, None if recomputing else node)
             if recomputing:
-                self._recomputed += rows
+                self.categories.recomputed += rows
                 if loop.creates_graph and not loop.modules:
                     self._clues.rows["second_order"].update(rows)
         if op in _JOINS and node is None and args:
-            pieces = self._find(args[_JOINS[op]])
-            for row in self._find(result) if pieces else ():
+            pieces = self.rows_of(args[_JOINS[op]])
+            for row in self.rows_of(result) if pieces else ():
                 self._clues.note_join(row, pieces, result.ndim)
         if op in internals.BUFFER_ARGUMENTS:
             places = dict(enumerate(args)) | kwargs | {"result": result}
             for place, category in internals.BUFFER_ARGUMENTS[op].items():
-                self._label(places.get(place), category)
+                self.label(places.get(place), category)
         if node is not None and (leaf := internals.accumulated_leaf(node)) is not None:
             self._note_gradient(leaf, result)
 
@@ -227,8 +203,8 @@ class Recorder(internals.TorchDispatchMode):
             return  # a hook that runs after accumulation, such as an optimizer's
         _, fsdp, _ = callers()
         if not fsdp:  # or else it is a backward bucket's hook
-            gathered = any(self.builder.category[row] == "gathered_parameters" for row in self._find(leaf))
-            self._label(result, "unsharded_gradients" if gathered else "gradients")
+            gathered = any(self.builder.category[row] == "gathered_parameters" for row in self.rows_of(leaf))
+            self.label(result, "unsharded_gradients" if gathered else "gradients")
 
     def _has_new_node(self) -> bool:
         """Whether this forward pass has made an autograd node whose site is not yet noted."""
@@ -260,7 +236,7 @@ class Recorder(internals.TorchDispatchMode):
         is_unfused_flex = clue == "unfused_flex"  # which is a part of a pass like any other
         if is_unfused_flex or not applies:
             clue = ""
-        category = self._first_category(site, fsdp, clue)
+        category = first_category(site, fsdp, clue, self.loop.phase, self._stream() if fsdp else 0)
         rows = []
         for storage in storages:
             if self._size(storage) != storage.nbytes():
@@ -270,7 +246,7 @@ class Recorder(internals.TorchDispatchMode):
                     self._free(old)
                     if fsdp[:1] == [internals.FSDP_FREE_FUNCTION]:
                         self.builder.category[old] = "gathered_parameters"
-        self._phase_rows += rows
+        self.categories.of_phase += rows
         if is_unfused_flex:
             self._clues.rows["unfused_flex"].update(rows)
         if clue:
@@ -279,65 +255,11 @@ class Recorder(internals.TorchDispatchMode):
             self._clues.note_graph(new_node, rows)
         return rows
 
-    def _first_category(self, site: Site, fsdp: list[str], clue: str) -> str:
-        """What a new allocation is taken for, from the code that is running."""
-        if fsdp:
-            if internals.FSDP_REDUCE_FUNCTION in fsdp and self._stream() and site.op != "aten.div":
-                return "gradients"  # the reduce-scatter's output, or its cast
-            if category := internals.FSDP_FUNCTIONS.get(fsdp[0]):
-                return "reduce_scatter" if site.op == "aten.constant_pad_nd" else category
-        if site.source.startswith(_TRANSFORMERS_CACHE) and not torch.is_grad_enabled():
-            return "kv_cache"
-        if clue == "bucket":
-            return "gradients"
-        return "temporaries" if self.loop.phase and not clue else "unknown"
-
     def _note_backward(self, roots: Roots, retains: bool) -> None:
         loop = self.loop
         if loop.phase == "forward" and not loop.is_repeating and (clue := loop.checkpointing_clue()):
-            self._clues.rows[clue].update(self._phase_rows)
+            self._clues.rows[clue].update(self.categories.of_phase)
         self._clues.note_backward(roots, retains)
-
-    # Storages
-
-    def _add(self, storage: UntypedStorage, site: Site, category: str, *, earlier: bool = False) -> list[int]:
-        key = self._follow(storage)
-        if not storage.nbytes():
-            return []
-        stream = 0 if earlier else self._stream()
-        self._rows[key] = self._alloc(storage.nbytes(), category, site, stream, earlier)
-        return [self._rows[key]]
-
-    def _follow(self, storage: UntypedStorage) -> int:
-        if (key := id(storage)) not in self._followed:
-            self._followed[key] = weakref.ref(storage, partial(self._died, key))
-        return key
-
-    def _alloc(self, nbytes: int, category: str, site: Site, stream: int, earlier: bool) -> int:
-        return self.builder.alloc(nbytes, category, site, stream, earlier=earlier)
-
-    def _free(self, row: int) -> None:
-        self.builder.free(row)
-
-    def _died(self, key: int, reference: object) -> None:
-        with self._lock:
-            self._followed.pop(key, None)
-            if (row := self._rows.pop(key, None)) is not None:
-                self._free(row)
-                self._clues.note_freed(row)
-
-    def _size(self, storage: UntypedStorage) -> int | None:
-        """The size at which a storage was last seen, or None if it never was."""
-        if (row := self._rows.get(id(storage))) is not None:
-            return self.builder.nbytes[row]
-        return 0 if id(storage) in self._followed else None
-
-    def _stream(self) -> int:
-        # FSDP switches between stand-in streams on the CPU just as it does between real ones on CUDA.
-        stream = torch.cpu.current_stream()
-        if stream not in self._streams:
-            self._streams.append(stream)
-        return self._streams.index(stream)
 
     def _resize(self, resize: Callable[..., T], storage: UntypedStorage, nbytes: int) -> T:
         ours = self._is_ours(storage) and not self._paused
@@ -357,15 +279,10 @@ class Recorder(internals.TorchDispatchMode):
         finally:
             self._paused = was_paused
 
-    def _find(self, value: object) -> list[int]:
-        return [self._rows[id(storage)] for storage in self._storages(value) if id(storage) in self._rows]
+    # The training loop
 
-    # Categories
-
-    def _label(self, value: object, category: str) -> None:
-        for row in self._find(value):
-            if self.builder.category[row] in (*_PROVISIONAL, "gradients"):
-                self.builder.category[row] = category
+    def label(self, value: object, category: str) -> None:
+        self.categories.label(self.rows_of(value), category)
 
     def _note_holdings(self, holdings: Iterator[Holding]) -> None:
         """Label the tensors that models and optimizers hold, and count those that are new to us."""
@@ -377,7 +294,7 @@ class Recorder(internals.TorchDispatchMode):
                     self._add(storage, Site(owner), category, earlier=True)
                 if (row := self._rows.get(id(storage))) is None:
                     continue
-                if builder.category[row] in _PROVISIONAL:
+                if builder.category[row] in PROVISIONAL:
                     builder.category[row] = category
                 if category == "optimizer_state":
                     state.append(row)
@@ -388,30 +305,17 @@ class Recorder(internals.TorchDispatchMode):
         if state:
             self._clues.revise("in_state", state)
         if self.loop.phase == "optimizer":  # redone each step, since a model's optimizer may appear later
-            self._clues.revise("second_model", self.unrecorded(self._find, self.loop.second_models()))
-            self._clues.revise("never_stepped", self.unrecorded(self._find, self.loop.stray_gradients()))
+            self._clues.revise("second_model", self.unrecorded(self.rows_of, self.loop.second_models()))
+            self._clues.revise("never_stepped", self.unrecorded(self.rows_of, self.loop.stray_gradients()))
         if self.loop.phase in ("optimizer", "backward") and (frozen := self.loop.frozen_gradients()):
-            self._clues.rows["mostly_frozen"].update(self.unrecorded(self._find, frozen))
-
-    def _relabel_survivors(self, rows: list[int], category: str) -> None:
-        """A pass or phase has ended, so the rows still alive were not temporaries. Empties `rows`."""
-        for row in rows:
-            if self.builder.category[row] == "temporaries" and self.builder.is_alive(row):
-                self.builder.category[row] = category
-        rows.clear()
+            self._clues.rows["mostly_frozen"].update(self.unrecorded(self.rows_of, frozen))
 
     def _note_pass(self) -> None:
-        """A forward pass begins. Whatever the previous pass of this phase left alive is an activation."""
         self._clues.note_pass()
-        if self._pass_start >= 0:
-            self._relabel_survivors(self._phase_rows[self._pass_start :], "activations")
-        self._pass_start = len(self._phase_rows)
+        self.categories.begin_pass()
 
     def _change_phase(self, phase: str | None) -> None:
-        self._relabel_survivors(self._recomputed, "activations")
-        ended = None if self.loop.step_failed else self.loop.phase
-        self._relabel_survivors(self._phase_rows, _SURVIVORS.get(ended, "unknown"))
-        self._pass_start = -1
+        self.categories.end_phase(None if self.loop.step_failed else self.loop.phase)
         if phase == "forward":
             self._clues.note_forward()
         self._idle_node_number = internals.next_node_number()

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from types import CodeType, FunctionType
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -211,9 +211,27 @@ def python_kernel(op: OpOverload) -> Callable[..., object] | None:
     return kernels.get("cuda") or kernels.get(None)
 
 
-def in_place_options(op: object) -> dict[str, object]:
-    """The keywords with which a functional call of a custom operator copies nothing, as Inductor makes it."""
-    return {"_only_clone_these_bases": ()} if str(op) == "auto_functionalized_v2" else {}
+def call_in_place(op: Callable[..., object], args: Sequence[object], kwargs: dict[str, Any]) -> object:
+    """Call a node's operator. If that stands for one that changes its arguments, copy none, like Inductor."""
+    if str(op) == "auto_functionalized_v2":
+        return op(*args, **kwargs, _only_clone_these_bases=())
+    if str(op) == "triton_kernel_wrapper_functional":
+        op(**kwargs | {"tensors_to_clone": []})
+        return {name: kwargs["kwargs"][name] for name in kwargs["tensors_to_clone"]}
+    return op(*args, **kwargs)
+
+
+def tell_written_arguments(patches: Patches, written: Callable[[object], set[str]]) -> None:
+    """torch learns what a real Triton kernel writes by compiling it, which needs a GPU."""
+    module = torch._higher_order_ops.triton_kernel_wrap
+
+    def mutated(
+        kernel_index: int, constants: int, kwargs: dict[str, object], descriptors: object
+    ) -> list[str]:
+        names = written(module.kernel_side_table.get_kernel(kernel_index))
+        return [name for name, value in kwargs.items() if name in names and isinstance(value, Tensor)]
+
+    patches.replace(module, get_mutated_tensors=mutated)
 
 
 def current_iteration() -> tuple[int, bool]:

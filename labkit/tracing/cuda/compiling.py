@@ -159,7 +159,7 @@ def _call(node: Node, values: dict[Node, Any]) -> object:
         # This is one fused kernel, which makes only its results.
         return fake.map_tensors(partial(empty_like, device=fake.GPU), node.meta["val"])
     args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-    return node.target(*args, **kwargs, **compiler.in_place_options(node.target))  # type: ignore[operator]
+    return compiler.call_in_place(node.target, args, kwargs)  # type: ignore[arg-type]
 
 
 def _store(gpu: FakeDevice, node: Node, values: dict[Node, Any], dying: list[Node]) -> None:

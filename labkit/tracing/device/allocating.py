@@ -136,9 +136,6 @@ class AllocatingRecorder(Recorder):
 
     # The Recorder's own methods
 
-    rows_of = Recorder._find
-    label = Recorder._label
-
     def _site(self, op: str, source: str, node: Node | None) -> Site:
         site = super()._site(op, source, node)
         return site._replace(source=self._compiled_line) if self._compiled_line else site
@@ -161,7 +158,7 @@ class AllocatingRecorder(Recorder):
             return self.memory.alloc(nbytes, category, site, stream)
         except torch.OutOfMemoryError:
             if self.loop.phase == "forward":  # the error is about to free what backward would have needed
-                self._relabel_survivors(self._phase_rows, "activations")
+                self.categories.end_phase("forward")
             raise
 
     def _free(self, row: int) -> None:
@@ -187,7 +184,7 @@ class AllocatingRecorder(Recorder):
         super()._change_phase(phase)
 
     def record_stream(self, tensor: Tensor, stream: int) -> None:
-        for row in self._find(tensor):
+        for row in self.rows_of(tensor):
             if stream != self.builder.stream[row]:
                 self.notes.once(Caveat.RECORD_STREAM)
                 self.memory.record_stream(row, stream)

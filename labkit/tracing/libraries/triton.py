@@ -9,6 +9,7 @@ import inspect
 import textwrap
 from collections import defaultdict
 from collections.abc import Callable
+from functools import cache
 from types import FunctionType, ModuleType
 
 import torch
@@ -31,16 +32,20 @@ torch.library.register_fake("labkit::triton_kernel", lambda written, read: None)
 
 def adapt(patches: Patches, notes: Notes) -> None:
     stand_in_for(patches, ["triton"], lambda name: _module(patches, name), _HIDDEN_FROM)
-    replace_on_import(patches, "triton.runtime.jit:JITFunction", run=_run)
-    for wrapper in ("Autotuner", "Heuristics"):
-        replace_on_import(patches, f"triton.runtime.autotuner:{wrapper}", run=_run)
+    compiler.tell_written_arguments(patches, lambda real: _as_kernel(real).written)
+    for launcher in ("jit:JITFunction", "autotuner:Autotuner", "autotuner:Heuristics"):
+        replace_on_import(patches, f"triton.runtime.{launcher}", run=_run)
 
 
-def _run(kernel: object, *args: object, **kwargs: object) -> None:
-    """Takes the place of a launch by the real Triton, whose wrappers each keep the next as `fn`."""
-    while not isinstance(kernel, FunctionType):
-        kernel = vars(kernel)["fn"]
-    Kernel(kernel).launch(*args, **kwargs)
+def _run(real: object, *args: object, **kwargs: object) -> None:
+    _as_kernel(real).launch(*args, **kwargs)
+
+
+def _as_kernel(real: object) -> "Kernel":
+    """For a kernel of the real Triton, whose wrappers each keep the next as `fn`."""
+    while not isinstance(real, FunctionType):
+        real = vars(real)["fn"]
+    return Kernel(real)
 
 
 class Kernel:
@@ -65,6 +70,7 @@ class Kernel:
             torch.ops.labkit.triton_kernel(written, read)
 
 
+@cache
 def _written_arguments(kernel: FunctionType) -> set[str]:
     """The names from which a kernel's source works out an address that it stores to."""
     origins: defaultdict[str, set[str]] = defaultdict(set)
@@ -85,7 +91,7 @@ def _written_arguments(kernel: FunctionType) -> set[str]:
             callee = ast.unparse(node.func)
             if "store" in callee or "atomic" in callee:
                 written = written.union(*map(names_in, [node.func, *node.args[:1]]))
-            elif getattr(kernel.__globals__.get(callee), "written", None):  # another kernel that stores
+            elif hasattr(helper := kernel.__globals__.get(callee), "fn") and _as_kernel(helper).written:
                 written |= names_in(node)
     return written
 
