@@ -3,6 +3,17 @@
 A lab says `check = exercises.load("01")`, and each exercise cell ends in `check("name", answer)`. The
 checkers live out of sight in `support/lab01.py`, beside the notebooks, and so do the answers to the lab's
 predictions.
+
+A support file is copied with its lab, so later releases keep whatever it imports. A copy that has none uses
+the shipped one. So keep the names in `check.materials`, and give an exercise a new name if its arguments
+change. An exercise that is gone gets a plain message.
+
+An answer is blank while a `...` is left in it, and the rest of the lab must run with it there. The solution's
+code replaces all of its cell but the `check(...)`. A checker enforces the stated budget, accepts any right
+answer, and names a mistake only when the answer shows it.
+
+Passes and the chosen route are noted in `.labkit-progress.json` beside the notebooks, except under pytest or
+when LABKIT_NO_PROGRESS is set.
 """
 
 import html

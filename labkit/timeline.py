@@ -157,7 +157,7 @@ class Timeline:
     has_history: bool = True  # False when only the final state is known
     warnings: Sequence[str] = ()
     info: Info = field(default_factory=Info)
-    clues: Mapping[str, Ints] = field(default_factory=dict)  # rows that findings use: see docs/formats.md
+    clues: Mapping[str, Ints] = field(default_factory=dict)  # rows that findings use: see measure/clues.py
 
     def __len__(self) -> int:
         return len(self.nbytes)

@@ -47,7 +47,11 @@ def read_margin(value: Margin | str | int) -> Margin:
 
 
 class Verdict(NamedTuple):
-    """None always means unknown. docs/snapshots.md defines the fields, which are keys of a report too."""
+    """None always means unknown. docs/snapshots.md defines the fields, which are keys of a report too.
+
+    Under a `per_process_memory_fraction`, headroom is measured from that cap, if it is lower than the card
+    less its allowance. An estimate counts in `host_bytes` only what is offloaded.
+    """
 
     fits: bool | None
     needed_bytes: int | None

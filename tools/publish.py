@@ -2,6 +2,11 @@
 
 python tools/publish.py /tmp/03_caching_allocator.py       writes notebooks/03_caching_allocator.ipynb
 python tools/publish.py notebooks/*.ipynb                  runs the labs again and refreshes their outputs
+
+It formats and runs the cells, and saves a picture in place of each widget. It refuses warnings, paths of your
+machine and charts that need the network. A cell that begins with `# Drawing` starts folded, and the site
+leaves out one tagged `notebook-only`. No output is saved of a cell that a prediction covers, or that is
+tagged `reveals`: the tests compare its digest.
 """
 
 import argparse

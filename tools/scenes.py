@@ -3,6 +3,9 @@
 python tools/scenes.py draft.py --to /tmp/sheets [--set mode=1] [--scenes 0,4,5] [--views dark-narrow]
 
 Every Figure among the script's global variables is checked, and gets a contact sheet for each view.
+
+It lists text that overlaps, is clipped or is under 10 pixels. Look at the sheets too, since it cannot see a
+line through a label. In a test, the fixture `layout_problems` runs the same check.
 """
 
 import argparse

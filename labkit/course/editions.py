@@ -1,4 +1,7 @@
-"""Copies of the labs for learners and teachers, all made from the same notebooks."""
+"""Copies of the labs for learners and teachers, all made from the same notebooks.
+
+When a lab is copied afresh, a support file that differs is kept beside the new one, as `lab01.1.py`.
+"""
 
 import itertools
 import json

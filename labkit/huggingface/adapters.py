@@ -1,4 +1,10 @@
-"""Reading peft's adapter_config.json as LoRA on its base model."""
+"""Reading peft's adapter_config.json as LoRA on its base model.
+
+The base may be a preset, a path or a hub name. `r` sets `lora`, and `target_modules` sets the smallest
+`lora_targets` that covers them. Fields that are given override the file. What a recipe cannot express is
+named in `adapter_notes`, which copies and recipe files keep and comparisons ignore: a subset of those layers,
+a regular expression, dropout, DoRA, trained biases, `modules_to_save` and ranks by layer.
+"""
 
 import os
 from collections.abc import Callable

@@ -2,6 +2,9 @@
 
 A config class keeps any key that it is given and falls back to its own default for any that it misses, so
 `d_model` in a config that needs `hidden_size` would give another model in silence.
+
+Such a size is used if its name has only one meaning and the class's own key is absent. The report names any
+other size that the class ignores, and the default that applied.
 """
 
 import inspect

@@ -1,4 +1,9 @@
-"""From a config as it was given to the full config of the text model in it."""
+"""From a config as it was given to the full config of the text model in it.
+
+Of a multimodal model, the text model and its head are counted, without the towers and projectors. `layers`
+cuts a hybrid's pattern of layers short, or repeats it. A width or depth that is absent takes the class's
+default.
+"""
 
 import copy
 import json

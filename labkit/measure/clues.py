@@ -1,6 +1,28 @@
 """Gathering clues: what a recording sees of its rows besides their sizes and lifetimes.
 
-docs/formats.md lists the clues, and the rules in `labkit.analysis.findings` read them.
+The rules in `labkit.analysis.findings` read them, and saved timelines keep them. The rows of each were:
+
+    unused_graph: made for an autograd graph that no backward reached. Present, even if empty, whenever the
+        recorder watched the run
+    before_pass: the last made before a model was called for a new pass
+    collected: freed by Python's garbage collector
+    stepped: gradients that an optimizer had used, and still alive at the next forward
+    never_stepped: gradients of weights that no optimizer held
+    retained: made for a graph that a backward with `retain_graph=True` reached
+    second_order: made by a backward with `create_graph=True`, which is not recomputation
+    copied, loaded, unsharded, bucket: made by `deepcopy`, by `torch.load`, by gathering a DTensor, or for
+        DDP's buckets
+    unfused_flex: made inside an uncompiled `flex_attention`
+    mostly_frozen: gradients of an FSDP1 flat parameter that is over half frozen weights
+    extended: joined from the tensor that they replace, as in `x = torch.cat([x, more])`, and reached by no
+        backward
+    among_skipped: made while a look-ahead skipped passes, whose phases are not in the timeline
+    in_pool_N, released_pool_N: made in private pool N, as by a CUDA graph; the last made before that pool
+        was released
+    in_state: held in an optimizer's `state`, or in a snapshot made by one of torch's own optimizers
+    second_model: weights of a model that no optimizer trains, beside one that is trained
+    checkpoint_set, checkpoint_in_eval: made by a forward in which a module's checkpointing switch was on,
+        in train or in eval mode
 """
 
 from collections.abc import Iterable

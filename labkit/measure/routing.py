@@ -47,6 +47,8 @@ def run_experts(
 
     Each rank has `tokens` tokens, and an untrained router picks one expert for each. `bias` adds to the
     router's scores for some experts, as in `{5: 1.0}`. The sizes are limited to what a figure can draw.
+
+    That is 1 to 4 ranks, 16 experts, and 6 tokens a rank.
     """
     gpus = whole("gpus", gpus, 1, 4)
     experts = whole("experts", experts, 1, 16)

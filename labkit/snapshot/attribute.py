@@ -2,6 +2,9 @@
 
 The evidence is the stack that made a block, the stack that freed it, and how its life lies among the phases.
 The rules run in order, and a later one overrules an earlier one.
+
+A KV cache is known only if it is made in `cache_utils.py` or `kv_cache.py`. The recorder also knows a tensor
+that a module extends in each pass, and buffers named like `k_cache`.
 """
 
 from collections.abc import Mapping

@@ -226,7 +226,7 @@ FSDP_FUNCTIONS = {
 }
 FSDP_REDUCE_FUNCTION = "foreach_reduce"
 FSDP_FREE_FUNCTION = "free_storage"
-# Functions of torch that allocate outside a training step, and the clue (docs/formats.md) that each gives.
+# Functions of torch that allocate outside a training step, and the clue (measure/clues.py) that each gives.
 CLUE_FUNCTIONS = {
     "__deepcopy__": "copied",
     "load": "loaded",

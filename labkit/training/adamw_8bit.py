@@ -1,6 +1,8 @@
 """AdamW with 8-bit moments, stored as in bitsandbytes' AdamW8bit (Dettmers et al., arXiv 2110.02861).
 
 The state's sizes are that library's. Its tables of values are simpler, so the rounding is not the same.
+
+The state is not paged. A parameter or shard of under 4,096 elements keeps fp32 moments.
 """
 
 import math

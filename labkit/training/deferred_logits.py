@@ -3,6 +3,9 @@
 Classes scale, soft-cap, cast or trim their logits, and some add a router's loss. So the class's own forward
 pass runs, but its head returns logits with no positions, which note each operation that is applied to them.
 When they reach `cross_entropy`, the head and those operations run on one chunk of positions at a time.
+
+Labels of -100 are kept too. A class that reads its logits in some other way, such as Bamba with a z-loss, is
+refused when it runs.
 """
 
 from collections.abc import Callable, Iterator, Sequence

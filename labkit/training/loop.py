@@ -101,7 +101,11 @@ def allocate(model: nn.Module, recipe: Recipe, device: str | torch.device) -> No
 
 
 def replicated(model: nn.Module, recipe: Recipe) -> nn.Module:
-    """Wrap a model that has its memory in DDP, with torch's defaults, if the recipe asks for that."""
+    """Wrap a model that has its memory in DDP, with torch's defaults, if the recipe asks for that.
+
+    On several GPUs its buckets hold the gradients a second time. With no autocast, frozen layers compute in
+    `frozen_dtype` and adapters in `master_dtype`, as in a plain peft script.
+    """
     return DistributedDataParallel(model) if recipe.strategy == "ddp" and recipe.gpus > 1 else model
 
 

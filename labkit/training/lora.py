@@ -157,6 +157,11 @@ def add_adapters(
     """Freeze `model` and adapt its linear layers. The head is neither adapted nor packed.
 
     With `experts`, all-linear also adapts the routers and stacked experts that are not linear layers.
+
+    As in peft, the fused gate and up matrices get twice the rank. Each such adapter is added to a copy of its
+    weight, which backward keeps, so without checkpointing the experts are held twice. This covers the presets
+    and the classes for which peft does it, which gpt-oss, for one, is not. Packed matrices are unpacked
+    whole, in forward and again in backward. Embeddings, norms, routers and experts are not packed.
     """
     model.requires_grad_(False)
     linears = linear_layers(model, head)

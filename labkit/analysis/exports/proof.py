@@ -1,4 +1,11 @@
-"""Offering a script only if that script, traced, fits the card and reaches the figure that was shown."""
+"""Offering a script only if that script, traced, fits the card and reaches the figure that was shown.
+
+It is traced for three steps, as `labkit trace` would trace it. Over three microbatches are lowered to three,
+since later ones repeat the second. Each script costs a trace, so it is traced only when it is asked for:
+`labkit fit` traces the `train.py` that it prints, `--export` every script of one option, and `--json` every
+script of every option. `--format` narrows those, and `labkit.fit` traces none until `files`, `withheld` or
+`export` is used.
+"""
 
 import tempfile
 from collections.abc import Iterable

@@ -2,6 +2,9 @@
 
 Both allocate what `trace` does. They build and shard the model in the same way, since Trainer has no settings
 for most of a recipe's choices.
+
+Both build transformers' class for a config, clip gradients to a norm of 1, and train on random data. For a
+preset, `train.py` uses a copy of the reference model. They import labkit only for `backward_bucket`.
 """
 
 import dataclasses

@@ -32,6 +32,7 @@ _SPARE = {
 
 
 def out_of_memory(run: Evidence) -> Finding | None:
+    """A request failed."""
     if not run.failures:
         return None
     timeline = run.timeline
@@ -100,6 +101,7 @@ def _remedy_for_request(timeline: Timeline, tick: int, spare: int) -> str:
 
 
 def waiting_frees(run: Evidence) -> Finding | None:
+    """Freed blocks wait on another stream."""
     nbytes = run.notable(run.at_peak & (run.freed <= run.peak_tick))
     if not nbytes:
         return None
@@ -111,6 +113,7 @@ def waiting_frees(run: Evidence) -> Finding | None:
 
 
 def reserved_over_allocated(run: Evidence) -> Finding | None:
+    """Reserved memory holds no tensor, and a setting may save 2% of it."""
     timeline = run.timeline
     if timeline.reserved is None:
         return None

@@ -59,7 +59,7 @@ class Evidence:
         return self.mask(self.timeline.alive(tick))
 
     def clue(self, name: str) -> Mask:
-        """The rows of one of the recorder's clues, which docs/formats.md lists."""
+        """The rows of one of the recorder's clues, which measure/clues.py lists."""
         return self.mask(self.timeline.clues.get(name, NO_ROWS))
 
     def of(self, *categories: str) -> Mask:

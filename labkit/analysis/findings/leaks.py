@@ -14,6 +14,7 @@ _KEPT_SHARE = 1 / 3  # of all that a pass makes. A pass that keeps more has buil
 
 
 def reference_cycle(run: Evidence) -> Finding | None:
+    """Python's collector freed the tensors. `labkit trace` runs it after the last of `--steps`."""
     # What the current step made is in use, whoever frees it later. A whole model may be collected at the end.
     ticks = np.concatenate([ticks for ticks, _ in loops(run)])
     latest = max(ticks[ticks <= run.peak_tick], default=run.timeline.ticks)
@@ -35,7 +36,13 @@ def reference_cycle(run: Evidence) -> Finding | None:
 
 
 def growth(run: Evidence) -> Finding | None:
-    """Memory that is higher at the same point of every iteration of a loop."""
+    """Memory that is higher at the same point of every iteration of a loop.
+
+    One place holds more tensors, or one tensor is extended, at the same point of each step or of each pass
+    with no backward. It needs 1 KiB a step. Evaluation and generation end, so there it also needs a rate that
+    would double the peak within 10,000 passes, or 1,000 beside a KV cache. An optimizer's state and a KV
+    cache are not growth. A queue that is still filling when the recording ends cannot be told from a leak.
+    """
     largest = max(growths(run), key=lambda each: each.rate * each.iterations, default=None)
     if largest is None:
         return None
@@ -144,6 +151,7 @@ def retained_graph(run: Evidence) -> Finding | None:
 
 
 def unused_graph(run: Evidence) -> Finding | None:
+    """No backward reaches a graph."""
     rows = _unused_graph(run) & run.unexplained
     if run.failures:  # the pass that was cut short may have been on its way to a backward
         start, _ = run.stretch_before(run.failures[-1].tick)

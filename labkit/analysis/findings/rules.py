@@ -3,6 +3,14 @@
 To add a finding, write a function that takes an `Evidence` and returns a `Finding` or None, and list it in
 RULES. `weights.full_state_dict` is a short one to copy: it picks rows, asks whether they are notable, claims
 them, and words the cause and the remedy.
+
+A snapshot shows less than a profile or a trace. No stack shows a module's switches, so
+`checkpointing_not_running` appears as `activations`, with a word on train mode. A cycle appears as `growth`
+unless there are C++ frames, and a retained graph is seen only if it grows. With only Python frames, scores
+need a function or file named for attention. Unused graphs and gradients are inferred from lifetimes, so a
+graph is missed if it is built between a training forward and its backward, and gradients are missed if
+`model.zero_grad()` frees them. The graph of a backward with `create_graph=True` is taken for gradients, so an
+inner loop of such passes can appear as `growth`. `resident_data` and `frozen_gradients` are not seen at all.
 """
 
 from labkit.analysis.findings import allocator, inputs, leaks, sharding, step, weights

@@ -32,6 +32,7 @@ def unsynced_gradients(run: Evidence) -> Finding | None:
 
 
 def whole_model_gathered(run: Evidence) -> Finding | None:
+    """One group holds all the like layers."""
     nbytes = run.timeline.categories["gathered_parameters"].most
     if not _matters(run, nbytes) or not _is_one_group(run):
         return None
@@ -128,6 +129,7 @@ def hybrid_outputs(run: Evidence) -> Finding | None:
 
 
 def ddp_buckets(run: Evidence) -> Finding | None:
+    """Buckets lie beside the gradients."""
     buckets = run.at_peak & (run.clue("bucket") | run.op("DDP bucket"))
     gradients = run.at_peak & run.of("gradients") & ~buckets & ~run.freed_in("backward")
     nbytes = run.notable(buckets)
@@ -139,6 +141,7 @@ def ddp_buckets(run: Evidence) -> Finding | None:
 
 
 def frozen_gradients(run: Evidence) -> Finding | None:
+    """An FSDP1 unit's flat parameter is mostly frozen weights, and has a gradient."""
     rows = run.clue("mostly_frozen") & run.unexplained
     nbytes = run.notable(rows)
     if not nbytes:

@@ -21,6 +21,7 @@ _HEAD_RATIO = 8  # the head's output is at least this many times as large as the
 
 
 def unfused_flex_attention(run: Evidence) -> Finding | None:
+    """`flex_attention` runs uncompiled, and its scores are a fifth of the peak."""
     rows = run.clue("unfused_flex") & run.unexplained
     nbytes = run.notable(rows, share=0.2)
     if not nbytes:
@@ -35,6 +36,7 @@ def unfused_flex_attention(run: Evidence) -> Finding | None:
 
 
 def attention_scores(run: Evidence) -> Finding | None:
+    """A softmax between two products."""
     scores = _between_two_products(run)
     if not scores.any():
         scores = _largest_in_attention(run)
@@ -111,6 +113,7 @@ def _largest_in_attention(run: Evidence) -> Mask:
 
 
 def logits(run: Evidence) -> Finding | None:
+    """The loss's tensors, or a last product far wider than the one before."""
     alive = np.flatnonzero(
         run.unexplained & run.of("activations", "temporaries", "unknown") & (run.allocated > 0)
     )
@@ -157,6 +160,7 @@ def _last_layers_output(run: Evidence, alive: Ints) -> Ints:
 
 
 def foreach_temporaries(run: Evidence) -> Finding | None:
+    """The optimizer's scratch sets the peak."""
     nbytes = run.notable(run.at_peak & run.of("temporaries") & run.op("foreach|multi_tensor"))
     if not nbytes or run.timeline.peak_phase != "optimizer":
         return None
@@ -225,6 +229,7 @@ def gradients_in_forward(run: Evidence) -> Finding | None:
 
 
 def checkpointing_not_running(run: Evidence) -> Finding | None:
+    """A module's switch is on, and nothing is recomputed."""
     rows = _kept_for_backward(run)
     nbytes = run.notable(rows, share=0.1, count=3)
     if not nbytes or _recomputes(run):
@@ -241,6 +246,7 @@ def checkpointing_not_running(run: Evidence) -> Finding | None:
 
 
 def activations(run: Evidence) -> Finding | None:
+    """Half the peak is kept for backward."""
     rows = _kept_for_backward(run)
     nbytes = run.notable(rows, share=0.5, count=3)
     if not nbytes:

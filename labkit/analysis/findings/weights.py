@@ -13,6 +13,7 @@ _TOLERANCE = 0.1  # the share of a model's bytes by which a copy of it may diffe
 
 
 def full_state_dict(run: Evidence) -> Finding | None:
+    """Shards are gathered to be saved."""
     rows = run.clue("unsharded") & run.at_peak & ~run.freed_in("backward") & ~run.made_in("optimizer")
     nbytes = run.notable(rows, count=3)
     if not nbytes:
@@ -58,6 +59,7 @@ def autocast_cache(run: Evidence) -> Finding | None:
 
 
 def second_weights(run: Evidence) -> Finding | None:
+    """One line holds the model's sizes over again, or a second model is never trained."""
     rows = _copies(run) | (run.clue("second_model") & run.at_peak)
     if not rows.any() and not run.watched:
         rows = run.mask(_untrained_twin(run))

@@ -41,6 +41,26 @@ def fit(
     if nothing fits without that.
     With `largest="seq"` or `"batch"`: the recipe as it is, with the largest value of that field that fits.
     `margin` is the headroom to require, such as "2%" of the card (the default) or "1GiB".
+
+    The search is greedy, so a faster recipe may exist. It tries these in order, each only if nothing before
+    it fits:
+
+        1. Microbatches, loss chunks, checkpointing, FSDP's settings, tp, sp and ep. A ddp recipe whose
+           strategy is free tries FSDP next. Expandable segments are set if they make room or avoid retries.
+        2. Offload, unless the card shares its memory with the CPU. Check the option's host memory against
+           your machine. The optimizer's step on the CPU is in no step time.
+        3. tp, sp and ep for a transformers class whose shape labkit understands. Its reference model stands
+           in, and no script is offered.
+        4. Less precision, with each of the above again, as the option's `numerics` says. Under LoRA that is
+           16-bit and 4-bit frozen weights, and 8-bit moments last. LoRA is never turned on.
+
+    A compiled recipe is searched by eager estimates, and confirmed by a compiled trace. For a model of over
+    eight layers, `fewest_gpus` is modelled, with the allocator's overhead taken from a trace of about four
+    layers, and without offload. Run `fit` at that count to confirm it.
+
+    The result's `largest` has the `field`, its `value`, and `too_large`, the smallest value that was traced
+    and did not leave the margin. Sequences go in steps of 64 tokens for each rank that shares one. That
+    answer may need allocator retries, and its verdict says so.
     """
     if not isinstance(recipe, Recipe):
         raise InputError(f"fit takes a labkit.Recipe, not a {type(recipe).__name__}. Try Recipe('tiny').")

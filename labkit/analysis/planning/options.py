@@ -22,7 +22,12 @@ WIDTH = 100
 
 @dataclass(frozen=True)
 class Option:
-    """A recipe that fits. Its peaks are traced, and its time is modelled."""
+    """A recipe that fits. Its peaks are traced, and its time is modelled.
+
+    Its peaks and warnings are from its trace, and include set-up, as a script's do. `step_seconds` is a
+    modelled lower bound, or None. `code` is three functions for `trace_step`. In JSON, `verdict` is the
+    verdict's sentence, and `headroom_bytes`, `retries` and `host_bytes` are keys of the option.
+    """
 
     recipe: Recipe
     peak_bytes: int

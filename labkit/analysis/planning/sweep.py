@@ -40,6 +40,11 @@ def sweep(recipe: Recipe, /, *, source: str | Source = "estimate", **fields: obj
     """A row for each combination of the fields' values, from `source`: "estimate" or "trace".
 
     `best` marks the rows that no other beats on both memory and speed. An impossible one has a `reason`.
+
+    The other columns are the swept fields, `peak_bytes`, `peak_reserved_bytes`, `step_seconds`,
+    `exposed_seconds`, `collectives`, `collective_bytes`, `tokens_per_gpu_second`, `fits` and `origin`.
+    Compiled rows need "trace". They have no times, and nor have rows on a card that is given by its size.
+    Such a row is `best` only if it is the smallest.
     """
     if not isinstance(recipe, Recipe):
         raise InputError(f"sweep takes a labkit.Recipe, not a {type(recipe).__name__}. Try Recipe('tiny').")

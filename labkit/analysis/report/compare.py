@@ -1,4 +1,11 @@
-"""What changed between two runs. Each is taken at its own peak, by category and by line."""
+"""What changed between two runs. Each is taken at its own peak, by category and by line.
+
+Lines are matched by file name and function, so an edit that only moves them is no change. In JSON,
+`change_bytes` is the later peak less the earlier. Each of `categories` has `before`, `after` and `change`. So
+does each of the 100 `lines` that changed most, with its `category`, `source`, `module` and `op`. `findings`
+has the kinds that are `gone`, `new` and `remaining`. `before` and `after` are the two reports, and `warnings`
+says what makes them hard to compare.
+"""
 
 import re
 from collections import defaultdict

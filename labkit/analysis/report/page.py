@@ -1,4 +1,8 @@
-"""A report as one offline page, in which page.js explores the timelines. It needs no Altair."""
+"""A report as one offline page, in which page.js explores the timelines. It needs no Altair.
+
+The page stays under 10 MB: a run too long for that keeps only the highest and lowest instant of each stretch,
+and says so.
+"""
 
 import json
 from pathlib import Path

@@ -1,4 +1,11 @@
-"""A folder with a file for each rank: a row for each, and why the worst differs from a typical one."""
+"""A folder with a file for each rank: a row for each, and why the worst differs from a typical one.
+
+A file's rank comes from its timeline or its name. Logs, scripts and pictures are passed over, and any other
+file that cannot be read is named in `warnings`. In JSON, each of `ranks` has `rank`, `file`, `origin`,
+`peak_bytes`, `peak_reserved_bytes`, `peak_phase`, `out_of_memory`, `categories` at the peak, and the kinds of
+its `findings`. `worst` is the file that ran out of memory or has the highest peak, and `typical` the median
+of the others. `why` is a sentence, and `difference` compares the two.
+"""
 
 import os
 import re

@@ -1,4 +1,8 @@
-"""`labkit labs FOLDER --site`: gathering the sources, running Sphinx, and placing what it made."""
+"""`labkit labs FOLDER --site`: gathering the sources, running Sphinx, and placing what it made.
+
+The site links to the clone's `origin`, or to LABKIT_REPOSITORY. A build replaces only the files that its
+`.labkit-site` lists.
+"""
 
 import io
 import os

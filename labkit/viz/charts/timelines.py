@@ -45,6 +45,16 @@ def timeline_chart(
     `x` is "events" or "seconds", and `x_max` is in that unit. `y_max` and `capacity` are in bytes.
     `baseline` is outlined. `stripes` draws single allocations. `lanes` puts `timeline.work` "above" or
     "below". `window` zooms to a range of ticks, and `cursor` marks one. The subtitle always gives the origin.
+
+    `title` and `subtitle` replace the finding and the label. `x="seconds"` needs a timeline with a clock. By
+    events, a baseline is stretched so that its phases line up. There are up to 600 stripes, the most visible
+    first, with the oldest lowest. Lanes' boxes whose names share a first word share a colour. `width` and
+    `height` are pixels, and a chart shrinks to fit its window.
+
+    Zooming and listing need no kernel, because the chart carries a summary. That has every event of a
+    timeline with up to 10,000. Of a longer one it has the highest and lowest instants in each of 1,100, 200
+    or 20 bins, and the names of the holders that allocate most. Stripes and the reserved line gain no detail
+    on zooming. Layers count as one holder, such as `blocks.*.mlp`.
     """
     runs = [timeline] if baseline is None else [timeline, baseline]
     for run in runs:

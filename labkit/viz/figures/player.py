@@ -1,4 +1,18 @@
-"""A figure: panels, controls, and a function that gives the scenes for each setting of the controls."""
+"""A figure: panels, controls, and a function that gives the scenes for each setting of the controls.
+
+A row holds 900 pixels of panels, with 16 between them. In a narrower window a panel squeezes down to its
+`least` width, which fits a phone, and then the panels stack. A figure must be at most 640 pixels tall on a
+laptop, which leaves about 450 for the panels. Equal shapes are stored once, and all is compressed. Keep it
+under about 300 kB.
+
+Every combination of the controls is computed beforehand, up to 4,096. When one moves, the player shows the
+new setting's opening scene. Once the reader has stepped, it stays on the scene with the same key, or else the
+same number. The browser remembers the controls. Nothing plays by itself, shapes jump if the system asks for
+reduced motion, and keys that the player does not use go to the notebook.
+
+A figure that one lab needs goes in that lab's support file. Any other goes in its subject's folder here, and
+is exported from `__init__.py`.
+"""
 
 import base64
 import gzip

@@ -2,6 +2,10 @@
 
 A panel squeezes sideways to fit a narrow window. Positions and widths squeeze with it, but text, line widths,
 dots and arrowheads keep their size.
+
+Text never shrinks, so a label may be a list of wordings, of which the first that fits is shown. It is never
+markup. A colour is "#rrggbb", or INK, PAPER, GREY, RED, ACCENT or, as a fill, HATCH. A label on a solid fill
+is black or white by itself.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -32,19 +36,21 @@ class Options(TypedDict, total=False):
     opacity: float | None
     weight: float | None  # the outline's width
     dash: bool
-    round: float
+    round: float  # the corners' radius
     head: bool
     bend: float | None
     closed: bool
-    size: float
+    size: float  # of text, which is 12 pixels by default
     bold: bool
     mono: bool
-    anchor: str
-    halo: bool
+    anchor: str  # "start", "middle" or "end"
+    halo: bool  # a rim around text, in the background's colour
     # The rest are not style, and become fields of the shape.
-    tip: str
+    tip: str  # shown on hover, and read by screen readers
+    # Makes the shape a button that sets these controls. In a `Panel(drag=True)`, dragging chooses the nearest
+    # such shape. Give those controls sliders too, for the keyboard.
     sets: Mapping[str, object]
-    data: object
+    data: object  # what the shape stands for, for tests. It is not sent to the browser.
 
 
 @dataclass(frozen=True, eq=False)

@@ -105,6 +105,14 @@ def interact(function: Callable[..., object], /, **controls: Control | Iterable[
     """Show `function(**arguments)` under a control for each argument, starting at the function's defaults.
 
     The function returns an Altair chart, a Timeline or a Frame, and depends on nothing but its arguments.
+
+    A control is a list, a mapping from labels to values, or a `Control`. Three or more numbers make a slider,
+    a few short words a toggle, and anything else a dropdown. With a "click" control, `Frame(overview,
+    detail)` lets one chart drive another. Cache slow work with `functools.cache`. An error appears in the
+    widget. Raise `InputError` for a combination that makes no sense, since the labs' tests accept only that.
+
+    While only rows, titles and text change, the chart is updated in place. Anything else, such as a new axis
+    limit, redraws it, which is slower.
     """
     made = {name: each if isinstance(each, Control) else Control(each) for name, each in controls.items()}
     return Interactive(function, made)

@@ -1,4 +1,14 @@
-"""The widget that draws frames in a notebook, and the box that puts controls above it."""
+"""The widget that draws frames in a notebook, and the box that puts controls above it.
+
+An output holds a live widget, a PNG and a line of text. LABKIT_PICTURE_SCALE=0 leaves the PNG out, which
+saves about 0.3 seconds a chart. When JupyterLab saves, saving.js puts the last picture in the widget's place,
+whether or not the notebook is trusted. It replaces other libraries' widgets only in a lab, or where they hold
+one of ours. Other editors, and real-time collaboration, save by other routes.
+
+While the kernel works, the old chart fades. If the kernel is interrupted or gone, a chart that does not match
+the controls is hidden. Where JupyterLab runs callbacks on another thread, as 4.6 can, an interrupt does not
+reach them.
+"""
 
 import os
 from collections.abc import Callable, Sequence

@@ -73,7 +73,12 @@ class Explorer(Display):
 
 
 def show(content: object, **options: Any) -> Display:
-    """Draw a Timeline, an Altair chart or a Frame, offline. `options` are those of `timeline_chart`."""
+    """Draw a Timeline, an Altair chart or a Frame, offline. `options` are those of `timeline_chart`.
+
+    While its kernel runs, a Timeline draws each zoom afresh, and so reaches every event, stripe and name.
+    Wrap any Altair chart of your own in this, since Altair's renderer needs the network. Give it a title that
+    states a finding, and a subtitle with its origin.
+    """
     if isinstance(content, Timeline):
         return Explorer(content, **options)
     if options:

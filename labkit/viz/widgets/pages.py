@@ -10,7 +10,12 @@ MAX_FRAMES = 400
 
 
 def page(*parts: object, title: str = "labkit") -> str:
-    """An HTML page of `parts` in order: timelines, charts, frames, widgets, and strings as plain text."""
+    """An HTML page of `parts` in order: timelines, charts, frames, widgets, and strings as plain text.
+
+    It precomputes every combination of a widget's controls, up to 400 (300 on the site) and 3.8 MB between
+    its widgets. Past that it offers fewer options, and says so. `Control(options, page=[...])` chooses which,
+    for a text that asks the reader to try particular ones.
+    """
     widgets = sum(isinstance(part, Interactive) for part in parts)
 
     def figure(part: object) -> str:

@@ -257,6 +257,12 @@ class Workbench(Display):
 
 
 def workbench(start: object = "llama3-8b", /, **fields: Any) -> Workbench:
-    """Explore a training set-up in a notebook. `start` is a Recipe or a model, and `fields` change it."""
+    """Explore a training set-up in a notebook. `start` is a Recipe or a model, and `fields` change it.
+
+    Fields that the model or the strategy rules out are greyed out and ignored. An estimate that does not
+    follow the code of a Hugging Face class says "at least". Upload a recipe file together with the config
+    that it names. "Save all files" writes the scripts that hold with the default margin in a new folder,
+    `exported-N`. A page with no kernel shows only the first chart.
+    """
     recipe = start.replace(**fields) if isinstance(start, Recipe) else Recipe(**{"model": start, **fields})
     return Workbench(recipe)

@@ -16,7 +16,10 @@ _PILE_WIDTH = 56
 
 
 def expert_load(runs: Mapping[Key, Ranks], label: str = "router's bias") -> Figure:
-    """How tokens pile up, and who waits. A slider chooses among runs of `run_experts`."""
+    """How tokens pile up, and who waits. A slider chooses among runs of `run_experts`.
+
+    Work is counted in tokens, not timed. Each run has `ep` equal to its 2 to 4 GPUs.
+    """
     if not isinstance(runs, Mapping) or not runs:
         raise InputError("Give runs by name, such as {1: run_experts(ep=4, bias={5: 1})}.")
     layers = {name: LayerView(run, HALF) for name, run in runs.items()}

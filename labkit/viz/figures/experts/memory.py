@@ -35,7 +35,10 @@ def _gib(nbytes: float) -> str:
 
 
 def expert_memory(runs: Mapping[Layout, Timeline], capacity: float, subtitle: str = "") -> Figure:
-    """What one GPU holds at its peak, for runs keyed by `(gpus, ep)`. `capacity` is the card's bytes."""
+    """What one GPU holds at its peak, for runs keyed by `(gpus, ep)`. `capacity` is the card's bytes.
+
+    It takes up to five values of each.
+    """
     keys = list(runs) if isinstance(runs, Mapping) else []
     if not keys or not all(
         isinstance(k, tuple) and len(k) == 2 and isinstance(runs[k], Timeline) for k in keys

@@ -50,7 +50,11 @@ _BRACKET = 24  # the height of one that joins GPUs which share experts
 
 
 def expert_parallelism(*runs: Ranks) -> Figure:
-    """One layer of experts through forward and backward, for one run of `run_experts` or two side by side."""
+    """One layer of experts through forward and backward, for one run of `run_experts` or two side by side.
+
+    Each scene is one instant, whose labelled sizes add up to GPU 0's memory, and the last is the peak. Runs
+    come from `labkit.measure.routing.run_experts`.
+    """
     if not 1 <= len(runs) <= 2:
         raise InputError(
             "Give one run or two, such as expert_parallelism(run_experts(ep=1), run_experts(ep=4))."

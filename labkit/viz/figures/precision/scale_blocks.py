@@ -25,6 +25,8 @@ def scale_blocks(
     """Draw a small square matrix, quantized for forward and for backward by `rounded(matrix, block)`.
 
     Each of `blocks` is the rows and columns of the elements that share a scale.
+
+    The matrix is at most 8 x 8, and no block has more rows than columns.
     """
     side = len(matrix) if getattr(matrix, "ndim", 0) == 2 else 0
     finite = 2 <= side <= 8 and all(map(math.isfinite, matrix.flatten().tolist()))

@@ -52,7 +52,10 @@ _PARTS = {
 
 
 def buckets(recipe: Recipe) -> Figure:
-    """Model every way to group a recipe's blocks. Buttons between the blocks join and split groups."""
+    """Model every way to group a recipe's blocks. Buttons between the blocks join and split groups.
+
+    It takes up to 8 blocks, and runs no ranks.
+    """
     if not isinstance(recipe, Recipe) or not isinstance(recipe.bucket, int):
         raise InputError("buckets takes a labkit.Recipe whose bucket is a number of blocks.")
     if (count := recipe.spec.layers) > MAX_BLOCKS:

@@ -65,6 +65,10 @@ def collectives(
 
     `names` says what each collective carries, and `why` adds a sentence to its caption. `node` outlines
     machines of that many GPUs. With `padding`, zeros are drawn as padding.
+
+    It takes 2 to 8 ranks, tensors of 65,536 elements, and 100 collectives and yields, as do `holdings`,
+    `dispatch` and `sequence_splits`. They see all-reduce, reduce-scatter, all-gather and `all_to_all_single`,
+    also when FSDP2 or a DTensor calls them, and name any other collective as not drawn.
     """
     names, why = ([words] if isinstance(words, str) else words for words in (names, why))
     node = node if node is None else fields.whole("node", node, 1, MAX_RANKS)

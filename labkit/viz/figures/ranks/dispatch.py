@@ -44,6 +44,8 @@ def dispatch(function: Callable[..., object], tokens: ArrayLike, *, args: Sequen
 
     `tokens[rank]` are the rows that a rank starts with. If the function returns the layer's output, alone or
     first in a tuple, the figure also shows how that is ordered.
+
+    It draws up to 48 rows.
     """
     tokens = np.array(tokens.tolist() if hasattr(tokens, "tolist") else tokens, dtype=float)
     if tokens.ndim != 3 or not tokens.size:

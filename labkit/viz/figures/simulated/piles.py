@@ -18,7 +18,10 @@ _LEGEND = _AXIS + 26
 
 
 def piles(programs: Mapping[str, Callable[..., Run]], launch_ms: Sequence[float]) -> Figure:
-    """Call up to three functions with each `launch_ms=`, the time that the CPU takes to queue a kernel."""
+    """Call up to three functions with each `launch_ms=`, the time that the CPU takes to queue a kernel.
+
+    Each may make 400 calls, and use 24 blocks and 3 streams.
+    """
     if not (0 < len(programs) <= 3 and len(launch_ms)):
         raise InputError("Give one to three programs by name, and at least one value of launch_ms.")
     speeds = sorted(set(map(float, launch_ms)), reverse=True)

@@ -50,6 +50,8 @@ def streams(runs: Run | Mapping[str, Run], *, title: str = "", at_end: bool = Fa
     """Step through what `simulate(program)` returned. Several runs, by name, get a toggle.
 
     The figure opens where Python first frees a tensor, or with `at_end` on the whole run and its verdict.
+
+    It takes 200 calls, 10 blocks and 4 streams. `viz.streams_chart` draws longer programs.
     """
     given = runs if isinstance(runs, Mapping) and runs else {"": runs}
     named = {name: require_room(run, calls=200, blocks=10, streams=4) for name, run in given.items()}

@@ -71,7 +71,10 @@ def peak_map(
     subtitle: str = "",
     **toggles: Mapping[str, object],
 ) -> Figure:
-    """Call `run(model, tokens, **toggles)` at every point. `models` and each toggle map labels to values."""
+    """Call `run(model, tokens, **toggles)` at every point. `models` and each toggle map labels to values.
+
+    It takes up to 12 models and 12 numbers of tokens.
+    """
     names = list(models)
     counts = sorted(set(map(int, tokens)))
     if not (0 < len(names) <= MAX_SIDE and 0 < len(counts) <= MAX_SIDE):

@@ -25,6 +25,8 @@ def savings(steps: Mapping[str, Timeline], capacity: int) -> Figure:
     """Draw a scene for each named timeline, with its peak as a bar and its step as a curve.
 
     `capacity` is the card's memory, in bytes.
+
+    It takes up to six timelines of one origin, and counts only tensors.
     """
     timelines = list(steps.values()) if isinstance(steps, Mapping) else []
     if not 0 < len(timelines) <= MAX_STEPS or not all(isinstance(t, Timeline) for t in timelines):

@@ -44,7 +44,10 @@ _REBUILT = "#F7D27E"
 
 
 def teeth(run: Callable[[list[int]], Timeline], lengths: Sequence[int]) -> Figure:
-    """Draw `run(lengths)`, a chain checkpointed in segments. In a short chain, the reader moves the cuts."""
+    """Draw `run(lengths)`, a chain checkpointed in segments. In a short chain, the reader moves the cuts.
+
+    The cuts can be moved in a chain of up to 9 layers.
+    """
     lengths = lengths.tolist() if hasattr(lengths, "tolist") else lengths
     if not isinstance(lengths, Sequence) or not lengths:
         raise InputError("Give the segments' lengths as a list of whole numbers, such as [3, 3, 3].")

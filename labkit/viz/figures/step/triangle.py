@@ -66,6 +66,10 @@ def triangle(run: Timeline | Callable[[Subset], Timeline], *, title: str = "") -
 
     `run` is a Timeline. Or it is a function from the numbers of the blocks to checkpoint to a Timeline, and
     then clicking a block checkpoints it.
+
+    It opens before forward. An activation belongs to the block whose backward frees it. Blocks are numbered
+    modules, or else the top-level ones. Over 8 are grouped, a modelled timeline has them as one, and clicking
+    takes up to 6. Of several passes, the one with the peak is drawn. Columns are not to scale in time.
     """
     plain = Anatomy(run(()) if callable(run) else run)
     steps: dict[Subset, Anatomy] = {(): plain}
