@@ -1,12 +1,14 @@
 """Each remedy of the three allocator findings is applied to its case, and must do what it promises."""
 
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import labkit
 from labkit.analysis.findings.rules import findings
+from labkit.analysis.planning.fitter import Fitter
 from labkit.units import MiB, format_bytes
 
 EXPANDABLE = "expandable_segments:True"
@@ -64,6 +66,23 @@ def test_expandable_segments_save_what_the_finding_promises():
     saved = before.peak_reserved_bytes - after.peak_reserved_bytes
     assert saved > 500 * MiB and f"saved {format_bytes(saved)}" in found["reserved_over_allocated"].remedy
     assert "reserved_over_allocated" not in left
+
+
+def test_on_windows_expandable_segments_are_offered_only_for_linux(monkeypatch):
+    monkeypatch.setattr("labkit.analysis.findings.allocator.sys", SimpleNamespace(platform="win32"))
+    _, found = run(lambda: [empty(mib).shape for mib in range(40, 200, 20)])
+    assert f"{EXPANDABLE} on Linux (Windows ignores it)" in found["reserved_over_allocated"].remedy
+
+
+@pytest.mark.parametrize(
+    ("platform", "gpus", "is_added"), [("linux", 1, 1), ("win32", 1, 0), ("win32", 2, 1)]
+)
+def test_fit_adds_no_expandable_segments_to_a_run_on_windows(monkeypatch, platform, gpus, is_added):
+    monkeypatch.setattr("labkit.analysis.planning.fitter.sys", SimpleNamespace(platform=platform))
+    recipe = labkit.Recipe("tiny", layers=1, gpus=gpus)
+    fitter = SimpleNamespace(search=SimpleNamespace(keep=()))
+    changed, _ = Fitter.with_expandable_segments(fitter, recipe, labkit.estimate(recipe))
+    assert (EXPANDABLE in changed.allocator) == is_added
 
 
 @pytest.mark.parametrize("allocator", ["", EXPANDABLE])

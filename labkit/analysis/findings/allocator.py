@@ -1,6 +1,7 @@
 """Findings about the allocator: requests that failed, and memory that is reserved and holds no tensor."""
 
 import dataclasses
+import sys
 from contextlib import suppress
 
 from labkit.allocator import replay
@@ -17,7 +18,6 @@ EXPANDABLE = "expandable_segments:True"
 
 _LEAST_SAVING = 0.02  # the share of reserved memory below which a setting is not worth advising
 _LEAST_LISTED = 0.01  # the share of the spare memory below which a part of it is not named
-_SETTING = f"PYTORCH_CUDA_ALLOC_CONF={EXPANDABLE}"
 _FRAGMENTATION = "This is fragmentation: the bytes were there, in pieces."
 _SHRINK = "Expandable segments would not help, so shrink the largest holders."
 # The parts of reserved memory that hold no tensor.
@@ -76,7 +76,7 @@ def _remedy_for_whole_run(timeline: Timeline, needed: int) -> str:
     with suppress(InputError):  # the allocator's model lacks one of the run's settings
         whole = dataclasses.replace(timeline, failures=())
         if not replay(whole, usable, with_expandable(_conf(timeline)), fraction=1).failure:
-            return f"{_FRAGMENTATION} In a replay of the whole run, {_SETTING} made it fit."
+            return f"{_FRAGMENTATION} In a replay of the whole run, {_setting()} made it fit."
     return f"{_FRAGMENTATION} {_SHRINK}"
 
 
@@ -95,7 +95,7 @@ def _remedy_for_request(timeline: Timeline, tick: int, spare: int) -> str:
             capacity = int(timeline.reserved[tick]) + free
             if replay(timeline, capacity, with_expandable(_conf(timeline))).failure or _expands(timeline):
                 return f"{_FRAGMENTATION} {_SHRINK}"
-            return f"{_FRAGMENTATION} In a replay, {_SETTING} would have met the request."
+            return f"{_FRAGMENTATION} In a replay, {_setting()} would have met the request."
     remedy = _remedy_for_spare(timeline, timeline.info.get("pools_at_failure", {}))
     return f"{_FRAGMENTATION} {remedy or _SHRINK}"
 
@@ -149,17 +149,23 @@ def _advice_on_expandable_segments(timeline: Timeline) -> str:
     if _expands(timeline):
         return ""
     if not _starts_empty(timeline):
-        return f"If short of memory, try {_SETTING} (only a history from empty gives the saving)."
+        return f"If short of memory, try {_setting()} (only a history from empty gives the saving)."
     reserved = timeline.peak_reserved_bytes
     if not reserved or not _can_replay(timeline):
-        return f"Try {_SETTING}. For the saving, run labkit.replay(timeline, conf={EXPANDABLE!r})."
+        return f"Try {_setting()}. For the saving, run labkit.replay(timeline, conf={EXPANDABLE!r})."
     try:
         saved = reserved - replay(timeline, conf=with_expandable(_conf(timeline))).peak_reserved_bytes
     except InputError:
-        return f"Try {_SETTING}."
+        return f"Try {_setting()}."
     if saved < _LEAST_SAVING * reserved:
         return ""
-    return f"In a replay, {_SETTING} would have saved {format_bytes(saved)}."
+    return f"In a replay, {_setting()} would have saved {format_bytes(saved)}."
+
+
+def _setting() -> str:
+    """c10/cuda/CUDAAllocatorConfig.h ignores it on Windows, where a run from Linux may also be read."""
+    where = " on Linux (Windows ignores it)" if sys.platform == "win32" else ""
+    return f"PYTORCH_CUDA_ALLOC_CONF={EXPANDABLE}{where}"
 
 
 def with_expandable(conf: str) -> str:

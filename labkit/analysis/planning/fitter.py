@@ -1,6 +1,7 @@
 """Tracing the search's candidates, and lowering its budget after each that turns out not to fit."""
 
 import dataclasses
+import sys
 
 from labkit.allocator import replay
 from labkit.analysis.exports.proof import shortened
@@ -90,7 +91,8 @@ class Fitter:
 
     def with_expandable_segments(self, recipe: Recipe, timeline: Timeline) -> tuple[Recipe, Timeline]:
         """The same run with that setting, if it may be added. Only the allocator has to run again."""
-        if "expandable" in recipe.allocator or "allocator" in self.search.keep:
+        runs_on_windows = sys.platform == "win32" and recipe.gpus == 1  # several GPUs need NCCL, and so Linux
+        if runs_on_windows or "expandable" in recipe.allocator or "allocator" in self.search.keep:
             return recipe, timeline
         recipe = recipe.replace(allocator=with_expandable(recipe.allocator))
         replayed = dataclasses.replace(timeline, reserved=replay(timeline, conf=recipe.allocator).reserved)
