@@ -9,6 +9,7 @@ NAMES = (
     "accuracy",
     "script_accuracy",
     "titan_accuracy",
+    "operators",
     "throughput",
     "tracing",
     "looking_ahead",

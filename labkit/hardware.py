@@ -41,6 +41,8 @@ class Gpu:
     attention_tflops: float | None = None
     all_reduce_gbs: float | None = None
     link_domain: int | None = None
+    l2_mib: int | None = None
+    amd_architecture: str = ""
 
     @property
     def linked(self) -> int:
@@ -54,6 +56,8 @@ class Gpu:
     @property
     def blas_workspace(self) -> int:
         """What cuBLAS takes from the allocator for each thread and stream, as torch sets it by default."""
+        if self.amd_architecture:
+            return 128 * MiB
         return 32 * MiB if self.capability[0] in (9, 10, 12) else 8 * MiB + 128 * KiB
 
     def allowance(self, connections: int) -> int:

@@ -41,6 +41,7 @@ class Hook(NamedTuple):
 class GradientReady(NamedTuple):
     weight: str
     slot: int
+    is_view: bool = False
 
 
 class HostSync:
@@ -287,7 +288,9 @@ class Autograd:
             for source in filter(None, node.inputs):
                 source.uses -= 1
                 if source.is_weight and not source.uses and source.gradient:
-                    self.cue(GradientReady(source.module, source.gradient.hand_over()))
+                    self.cue(
+                        GradientReady(source.module, source.gradient.hand_over(), source.gradient.is_view)
+                    )
 
     def _accumulate(self, node: Node | None, gradient: Buffer | None) -> None:
         if node is None or gradient is None:

@@ -40,6 +40,7 @@ class ModelledStep:
         self._gradient_bytes = DTYPE_BYTES[recipe.master_dtype] * sum([weight.local for weight in trained])
         self._tied = self.stages[0].parameters["table"] if recipe.spec.tied else None
         self._tied_parts: list[int] = []  # the rows of its gradient so far
+        self._sums_tied_in_place = False
 
     def trainable_parameters(self) -> int:
         return sum([sizes.trainable for sizes in self._sizes])
@@ -133,7 +134,7 @@ class ModelledStep:
             if isinstance(cue, GradientReady):
                 parameter = stage.parameters[cue.weight]
                 if parameter is self._tied:
-                    self._tied_gradient(parameter, table[cue.slot])
+                    self._tied_gradient(parameter, table[cue.slot], cue.is_view)
                 else:
                     self.strategy.gradient(parameter, table[cue.slot])
             elif isinstance(cue, Hook):
@@ -144,17 +145,18 @@ class ModelledStep:
             elif cue:
                 device.send(cue, stage.name, device.now, blocking=True)
 
-    def _tied_gradient(self, parameter: Parameter, row: int) -> None:
-        """The head's part waits for the embedding's, and their sum is a new tensor."""
+    def _tied_gradient(self, parameter: Parameter, row: int, is_view: bool) -> None:
+        """The head's part waits for the embedding's, which is added to it in place if torch can do that."""
         device = self.device
         parts = self._tied_parts
         parts.append(row)
         if len(parts) == 1:
+            self._sums_tied_in_place = not is_view and self.recipe.tp == 1
             return
         kind = device.rows[parts[0]]
         if self.recipe.tp > 1:  # the embedding's part is cut down to this rank's rows
             parts.append(device.alloc(kind))
-        total = device.alloc(kind)
+        total = parts.pop(0) if self._sums_tied_in_place else device.alloc(kind)
         device.free_all(parts)
         parts.clear()
         self.strategy.gradient(parameter, total)

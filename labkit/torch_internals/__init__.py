@@ -170,6 +170,13 @@ _EXPLICIT_COMPOSITES = {
     "aten::_euclidean_dist",
     "aten::dist",
     "aten::isinf",
+    "aten::allclose",
+    "aten::ldexp",
+    "aten::mvlgamma",
+    "aten::linalg_pinv",
+    "aten::_trilinear",
+    "aten::_unsafe_masked_index",
+    "aten::_unsafe_masked_index_put_accumulate",
 }
 _EXPLICIT_KEYS = (
     torch._C.DispatchKey.CompositeExplicitAutograd,

@@ -14,6 +14,7 @@ from torch._C import DispatchKey
 from torch._ops import HigherOrderOperator as HigherOrderOperator
 from torch.fx import GraphModule
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 
 from labkit.common.patching import Patches
 from labkit.torch_internals import OpOverload, TorchDispatchMode
@@ -255,11 +256,28 @@ def run_higher_order(
 ) -> object:
     """Run an operator that takes functions or other operators, so that `mode` sees what those do."""
     with mode:
+        if op.name() == "cond":
+            return _run_branch(*args)  # type: ignore[arg-type]
         for position, arg in enumerate(args):
             if isinstance(arg, OpOverload) and "rng" in op.name():  # it only sets the generator's state
                 result = arg(*args[position + 1 :], **kwargs)
                 return (torch.cuda.get_rng_state(), result) if "save" in op.name() else result
         return op.py_kernels[DispatchKey.CompositeExplicitAutograd](*args, **kwargs)
+
+
+def _run_branch(condition: Tensor, if_true: Callable, if_false: Callable, operands: Sequence) -> object:
+    return (if_true if condition else if_false)(*operands)
+
+
+def run_eager_cond(patches: Patches) -> None:
+    """`torch.cond` saves only its operands, and runs its branch again in backward, as a checkpoint does."""
+
+    def call(original: Callable, function: FunctionType, args: Sequence, *rest: object) -> object:
+        if function.__name__ != "_cond_op_wrapper":
+            return original(function, args, *rest)
+        return checkpoint(_run_branch, *args, use_reentrant=False)
+
+    patches.wrap(torch._higher_order_ops.utils, "_hop_compile_and_call", call)
 
 
 def around_compiled_allocations(patches: Patches, wrapper: Callable[..., object]) -> None:

@@ -5,6 +5,7 @@ parameters and subclasses work as usual, C++ code passes the device on, and noth
 """
 
 import re
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -102,10 +103,14 @@ def is_plain_leaf(tensor: Tensor) -> bool:
 
 
 def has_one_owner(tensor: Tensor) -> bool:
-    """Whether autograd may add to this gradient in place. The counts allow for our own references."""
+    """Whether autograd's engine is the caller, and may add to this gradient in place (input_buffer.cpp)."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("labkit."):
+        frame = frame.f_back
     storage = tensor.untyped_storage()
     return (
-        tensor._use_count() <= 3  # type: ignore[attr-defined]
+        frame.f_code.co_name == "_engine_run_backward"
+        and tensor._use_count() <= 4  # type: ignore[attr-defined]  # three are the dispatcher's and Python's
         and torch._C._storage_Use_Count(storage._cdata) <= 2
         and torch._prims_common.is_non_overlapping_and_dense_or_false(tensor)
     )

@@ -29,9 +29,10 @@ class Caveat(Enum):
     )
     CONVOLUTION = "cuDNN's workspaces for convolutions are left out, and they can add hundreds of MiB"
     RECURRENT = (
-        "A recurrent layer was traced gate by gate. cuDNN chooses the sizes of its own reserve space and "
-        "workspace, so the layer's activations are only a guide"
+        "cuDNN's workspace for a recurrent layer is left out, and can be twice the layer's output. Its "
+        "reserve space is the size that cuDNN had in 2017, and a lone cell is traced gate by gate"
     )
+    SOLVER = "The workspaces of cuFFT and cuSOLVER are left out, and can be larger than the input"
 
 
 class StopTrace(BaseException):

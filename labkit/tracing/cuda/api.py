@@ -35,13 +35,14 @@ class _Chip(NamedTuple):
     l2_mib: int  # of the best-known card of that capability
 
 
+# Threads and shared memory are as in libcudacxx's arch_traits.h.
 _CHIPS = {
-    (7, 0): _Chip(2048, 96, 64, 6),
     (7, 5): _Chip(1024, 64, 64, 4),
     (8, 0): _Chip(2048, 164, 64, 40),
     (8, 6): _Chip(1536, 100, 128, 6),
     (8, 9): _Chip(1536, 100, 128, 72),
     (9, 0): _Chip(2048, 228, 128, 50),
+    (9, 4): _Chip(2048, 64, 128, 4),  # AMD's
     (10, 0): _Chip(2048, 228, 128, 126),
     (12, 0): _Chip(1536, 100, 128, 96),
 }
@@ -128,7 +129,8 @@ def _is_available(original: Callable[[], bool]) -> bool:
 def _properties(card: Gpu) -> DeviceProperties:
     major, minor = card.capability
     chip = _CHIPS[max((known for known in _CHIPS if known <= card.capability), default=min(_CHIPS))]
-    reserved_kib = 1 if major >= 8 else 0  # of each block's shared memory, for the system
+    is_amd = bool(card.amd_architecture)
+    reserved_kib = 1 if major >= 8 and not is_amd else 0  # of each block's shared memory, for the system
     bytes_per_cycle = 2 * _BUS_BITS / 8  # at double data rate
     return DeviceProperties(
         name=card.name.upper(),
@@ -138,7 +140,7 @@ def _properties(card: Gpu) -> DeviceProperties:
         multi_processor_count=card.multiprocessors,
         is_integrated=int(card.shares_memory),
         is_multi_gpu_board=0,
-        gcnArchName=card.name.upper(),
+        gcnArchName=card.amd_architecture or card.name.upper(),
         uuid=UUID(int=0),
         pci_bus_id=0,
         pci_device_id=0,
@@ -146,12 +148,12 @@ def _properties(card: Gpu) -> DeviceProperties:
         max_threads_per_block=1024,
         max_threads_per_multi_processor=chip.threads,
         regs_per_multiprocessor=65536,
-        shared_memory_per_block=48 * KiB,
+        shared_memory_per_block=(64 if is_amd else 48) * KiB,
         shared_memory_per_block_optin=(chip.shared_kib - reserved_kib) * KiB,
         shared_memory_per_multiprocessor=chip.shared_kib * KiB,
-        L2_cache_size=chip.l2_mib * MiB,
+        L2_cache_size=(card.l2_mib or chip.l2_mib) * MiB,
         clock_rate=round(card.fp32_tflops * 1e9 / (2 * chip.fp32_lanes * card.multiprocessors)),  # in kHz
-        warp_size=32,
+        warp_size=64 if is_amd else 32,
         memory_bus_width=_BUS_BITS,
         memory_clock_rate=round(card.memory_gbs * 1e6 / bytes_per_cycle),  # in kHz
     )

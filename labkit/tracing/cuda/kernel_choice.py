@@ -6,11 +6,12 @@ They are registered with the dispatcher, so they apply however a function was im
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from labkit.common.patching import Patches
-from labkit.torch_internals import OpOverload, compiler, fake, recurrent_weights
+from labkit.torch_internals import OpOverload, compiler, fake, is_wrapper
 from labkit.tracing.cuda.attention import attention
+from labkit.tracing.cuda.recurrent import provide_recurrent_layers
 from labkit.tracing.device.mode import FakeDevice
 from labkit.tracing.kernels import values
 from labkit.tracing.kernels.results import convolution_layout
@@ -18,16 +19,9 @@ from labkit.tracing.notes import Caveat
 from labkit.tracing.patching import Function
 
 aten = torch.ops.aten
-_RECURRENT = [aten.lstm_cell.default, aten.gru_cell.default]
-for layer in (aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu):
-    _RECURRENT += layer.input, layer.data
 
 
 def choose_kernels(patches: Patches, gpu: FakeDevice) -> None:
-    def recurrent(op: OpOverload, *args: object) -> object:
-        gpu.notes.once(Caveat.RECURRENT)
-        return fake.decomposed(op, *args)
-
     fake.register(
         patches,
         "AutogradMeta",
@@ -37,7 +31,9 @@ def choose_kernels(patches: Patches, gpu: FakeDevice) -> None:
             aten.ctc_loss.Tensor: partial(_ctc_loss, gpu),
             aten.softmax.int: partial(_softmax, aten.softmax.int, aten._softmax),
             aten.log_softmax.int: partial(_softmax, aten.log_softmax.int, aten._log_softmax),
-            **{op: partial(recurrent, op) for op in _RECURRENT},
+            aten.mish_backward.default: _mish_backward,
+            aten.linear.default: _linear,
+            aten.cumprod_backward.default: _cumprod_backward,
         },
     )
     fake.register(
@@ -45,25 +41,9 @@ def choose_kernels(patches: Patches, gpu: FakeDevice) -> None:
         "Meta",
         {aten._fused_rms_norm.default: _rms_norm, aten._fused_rms_norm_backward.default: _rms_norm_backward},
     )
-    patches.wrap(nn.RNNBase, "flatten_parameters", _flatten_weights)
+    provide_recurrent_layers(patches, gpu.notes)
+    compiler.run_eager_cond(patches)
     compiler.choose_convolution_layouts(patches, convolution_layout)
-
-
-def _flatten_weights(original: Function, layer: nn.RNNBase) -> None:
-    """cuDNN's RNN.cpp copies all of a layer's weights into one new buffer, and makes them views of it."""
-    weights = recurrent_weights(layer)
-    if not (weights and all(fake.device_of(weight) == fake.GPU for weight in weights)):
-        original(layer)
-        return
-    cudnn = torch.backends.cudnn
-    is_alike = len({weight.dtype for weight in weights}) == 1
-    is_shared = len({weight.data_ptr() for weight in weights}) < len(weights)
-    if is_shared or not (cudnn.enabled and is_alike and weights[0].dtype in cudnn.CUDNN_TENSOR_DTYPES):
-        return
-    sizes = [weight.numel() for weight in weights]
-    with torch.no_grad():
-        for weight, part in zip(weights, weights[0].new_zeros(sum(sizes)).split(sizes), strict=True):
-            weight.set_(part.view_as(weight))
 
 
 def _ctc_loss(
@@ -76,6 +56,29 @@ def _ctc_loss(
     else:
         gpu.notes.add(Caveat.GUESSED_SHAPE)
     return aten.ctc_loss.IntList(scores, targets, [len(scores)] * steps.numel(), target_lengths, *args)
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> object:
+    """Where Linear.cpp cannot fuse the bias, it adds it in place, unless a dispatch mode is watching."""
+    if bias is None or fake.tracing_shapes() or x.ndim == 2 or x.is_contiguous() or is_wrapper(type(bias)):
+        return fake.decomposed(aten.linear.default, x, weight, bias)
+    return (x @ weight.t()).add_(bias)
+
+
+def _cumprod_backward(grad: Tensor, x: Tensor, dim: int, output: Tensor) -> object:
+    """ReduceOps.cpp's way for an input with no zeros. Under a dispatch mode it loops over the dimension."""
+    if fake.tracing_shapes() or values.is_known(x):
+        return fake.decomposed(aten.cumprod_backward.default, grad, x, dim, output)
+    steps = [x == 0, output * grad]  # C++ frees none of these until the sums are flipped back
+    steps.append(steps[-1].flip(dim))
+    return steps[-1].cumsum(dim).flip(dim).div_(x)
+
+
+def _mish_backward(grad: Tensor, x: Tensor) -> object:
+    """CUDA has one kernel for it, and the meta device has a formula."""
+    if fake.tracing_shapes():
+        return fake.decomposed(aten.mish_backward.default, grad, x)
+    return torch.empty_like(x)
 
 
 def _dropout(x: Tensor, p: float, train: bool) -> object:

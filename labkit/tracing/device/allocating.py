@@ -1,7 +1,8 @@
 """The recorder of the fake GPU, whose allocations go through the caching allocator as they happen."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 from weakref import WeakSet, ref
 
 import torch
@@ -17,7 +18,18 @@ from labkit.tracing.device.idle_optimizers import IdleOptimizers
 from labkit.tracing.device.memory import Memory
 from labkit.tracing.kernels.operators import Call
 from labkit.tracing.kernels.scratch import Scratch, Workspaces
+from labkit.tracing.kernels.values import copy_of
 from labkit.tracing.notes import Caveat, Notes
+
+# Two formulas of FunctionsManual.cpp cost more under a dispatch mode. One gives up working in place, and
+# `prod_backward` takes the steps that it otherwise keeps for an input with zeros.
+aten = torch.ops.aten
+_IN_PLACE = {aten.mul.Tensor: aten.mul_.Tensor, aten.sub.Tensor: aten.sub_.Tensor}
+_AROUND_ZEROS = {"aten.cat", "aten.cumprod", "aten.flip"}
+
+
+def _node_is(name: str) -> bool:
+    return type(internals.running_node()).__name__.startswith(f"{name}Backward")
 
 
 class AllocatingRecorder(Recorder):
@@ -84,7 +96,15 @@ class AllocatingRecorder(Recorder):
         if not isinstance(new, Tensor) or (old.shape, old.dtype) != (new.shape, new.dtype):
             return False
         row = self._rows.get(id(old.untyped_storage()))
-        return row is not None and row < self._node_row and fake.has_one_owner(old)
+        return row is not None and row < self._node_row and fake.has_one_owner(old) and not copy_of(old)
+
+    def _in_place_form(self, op: object, args: Sequence[Any]) -> internals.OpOverload | None:
+        if op in _IN_PLACE and _node_is("BinaryCrossEntropyWithLogits") and not torch.is_grad_enabled():
+            is_current = internals.node_number(internals.running_node()) == self._node
+            row = min(self.rows_of(args[0]), default=-1)
+            if is_current and row >= self._node_row and self.builder.site[row].op != "aten.neg":
+                return _IN_PLACE[op]
+        return super()._in_place_form(op, args)
 
     # Results that get their memory later, or never
 
@@ -144,7 +164,7 @@ class AllocatingRecorder(Recorder):
         return storage.device.index == fake.GPU_INDEX
 
     def _add(self, storage: UntypedStorage, site: Site, category: str, *, earlier: bool = False) -> list[int]:
-        if self._is_fusing:
+        if self._is_fusing or (site.op in _AROUND_ZEROS and _node_is("Prod")):
             self._follow(storage)
         elif self._deferred is not None:
             self._follow(storage)

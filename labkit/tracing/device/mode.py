@@ -197,6 +197,8 @@ class FakeDevice(AllocatingRecorder):
         else:
             if kind != "no result":
                 call.result = self._maker(call, target is GPU)(call, HOST if target is values.CPU else target)
+            if target is GPU:
+                checks.check_indices(call)
             if target is values.CPU and len(call.made) == 1:  # a copy from the GPU, of real data
                 return values.on_host(call.inputs[0]).to(call.made[0].dtype, copy=True)
             if not values.propagate(call) and any(map(values.is_real, call.written)):

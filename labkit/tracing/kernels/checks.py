@@ -1,15 +1,18 @@
-"""The errors that CUDA's kernels raise and torch's meta kernels do not: devices, dtypes and old cards.
+"""The errors that CUDA's kernels raise and torch's meta kernels do not: devices, dtypes, indices, old cards.
 
 Where it is in doubt whether a GPU would refuse a call, the call is allowed.
 """
 
 import re
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from labkit.hardware import Gpu
 from labkit.torch_internals import fake
+from labkit.tracing.kernels import values
 from labkit.tracing.kernels.operators import Call
 
 # These copy between devices, read only a tensor's shape, or take lengths or numbers from the host.
@@ -31,9 +34,14 @@ _ONE_DTYPE = {
     **dict.fromkeys(("convolution", "native_group_norm", "binary_cross_entropy"), (0, 1, 2)),
     **dict.fromkeys((*_LIKELIHOODS, "masked_scatter", "masked_scatter_"), (0, 2)),
     **dict.fromkeys(("index_add", "index_add_", "index_copy", "index_copy_"), (0, 3)),
-    **dict.fromkeys(("grid_sampler_2d", "grid_sampler_3d", "_cdist_forward"), (0, 1)),
+    **dict.fromkeys(("grid_sampler_2d", "grid_sampler_3d", "_cdist_forward", "complex"), (0, 1)),
+    "_cudnn_rnn": (0, 3, 4, 5),
     "native_layer_norm": (0, 2, 3),
 }
+_SCATTERS = ("scatter", "scatter_add", "scatter_reduce", "index_add", "index_copy", "index_put")
+_EMBEDDINGS = ("embedding", "_embedding_bag", "_embedding_bag_forward_only")
+_TAKES_INDICES = {*_EMBEDDINGS, "index", "index_select", "gather", *_LIKELIHOODS}
+_TAKES_INDICES |= {name + suffix for name in _SCATTERS for suffix in ("", "_")}
 _NEEDS_AMPERE = ((8, 0), "FlashAttention only supports Ampere GPUs or newer.")
 _NEEDS_FP8 = ((8, 9), "torch._scaled_mm is only supported on CUDA devices with compute capability >= 8.9.")
 _OLDEST_CARD = {
@@ -88,8 +96,44 @@ def check_kernel(call: Call, card: Gpu) -> None:
         )
     if name in _MATMULS and not (dtypes[0].is_floating_point or dtypes[0].is_complex):
         raise NotImplementedError(f'"{name}_cuda" not implemented for {dtypes[0]}')
+    if name.removesuffix("_") == "masked_scatter" and call.args[1].dtype is not torch.bool:
+        raise RuntimeError(f"{name} only supports boolean masks, but got {call.args[1].dtype}")
     if name in _LIKELIHOODS and call.args[1].dtype not in (torch.long, torch.uint8):
         raise RuntimeError(f"{name}: expected a target of dtype torch.int64, but got {call.args[1].dtype}")
+
+
+def check_indices(call: Call) -> None:
+    """Raise for an index that is known and out of range, which fails an assertion inside a CUDA kernel."""
+    if not (call.name in _TAKES_INDICES and call.op.namespace == "aten"):
+        return
+    for index, size, lowest in _indexed_dimensions(call.name, *call.args):
+        if index.dtype in (torch.int32, torch.int64) and values.is_known(index):
+            numbers = values.on_host(index)
+            is_bad = (numbers < lowest) | (numbers >= size)
+            if call.name in _LIKELIHOODS:
+                is_bad &= numbers != call.args[4]  # ignore_index
+            if is_bad.any():
+                raise RuntimeError(
+                    f"CUDA error: device-side assert triggered. Index {int(numbers[is_bad][0])} is out of "
+                    f"range for a dimension of size {size} (in {call.operator.full_name})"
+                )
+
+
+def _indexed_dimensions(name: str, x: Tensor, *args: Any) -> Iterator[tuple[Tensor, int, int]]:
+    """Each tensor of indices, with the size that it indexes and the lowest index that is allowed."""
+    shape = x.shape or (1,)
+    if name in _EMBEDDINGS:
+        yield args[0], shape[0], 0
+    elif name in _LIKELIHOODS:
+        yield args[0], shape[min(1, x.ndim - 1)], 0
+    elif isinstance(args[0], int):
+        yield args[1], shape[args[0]], 0
+    else:
+        dim = 0
+        for index in args[0]:
+            if index is not None:
+                yield index, shape[dim], -shape[dim]
+            dim += index.ndim if index is not None and index.itemsize == 1 else 1  # a mask spans several
 
 
 def _must_match(call: Call) -> list[Tensor]:

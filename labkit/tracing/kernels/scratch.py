@@ -1,5 +1,6 @@
 """The memory that CUDA's kernels allocate internally and never return, with sizes from torch's source."""
 
+import math
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -12,10 +13,13 @@ from labkit.allocator.settings import round_up
 from labkit.hardware import Gpu
 from labkit.tracing.kernels import sorting
 from labkit.tracing.kernels.results import convolution_layout
+from labkit.tracing.kernels.sorting import INDEX
+from labkit.tracing.kernels.values import selected
 from labkit.tracing.notes import Caveat
 from labkit.units import KiB, MiB
 
 FP32 = 4  # bytes
+_HIPBLASLT_WORKSPACE = 76 * MiB  # NVIDIA's cuBLASLt shares cuBLAS's: see CublasHandlePool.cpp
 _GEMV_ROWS = 4  # up to which bitsandbytes multiplies by a 4-bit weight directly
 # FlashAttention pads the queries and the head's width to multiples of these.
 _FLASH_ROWS = 128
@@ -37,7 +41,8 @@ class Workspaces:
     def __init__(self, card: Gpu) -> None:
         chunks = re.findall(r":(\d+):(\d+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG", ""))
         configured = sum(int(size) * KiB * int(count) for size, count in chunks)
-        self._sizes = {"cuBLAS": configured if chunks else card.blas_workspace, "cuBLASLt": MiB}
+        self._sizes = {"cuBLAS": configured if chunks else card.blas_workspace}
+        self._sizes["hipBLASLt"] = _HIPBLASLT_WORKSPACE if card.amd_architecture else 0
         self._taken: set[tuple[str, bool, int]] = set()
 
     def first_use(self, libraries: Sequence[str], backward: bool, stream: int) -> list[tuple[str, int]]:
@@ -68,7 +73,7 @@ def _matmul(left: Tensor, right: Tensor, *_: object) -> Scratch:
 
 
 def _matmul_with_bias(bias: Tensor, *args: Tensor) -> Scratch:
-    return Scratch(_matmul(*args).temporaries, ["cuBLAS", "cuBLASLt"] if bias.ndim == 1 else ["cuBLAS"])
+    return Scratch(_matmul(*args).temporaries, ["cuBLAS", "hipBLASLt"] if bias.ndim == 1 else ["cuBLAS"])
 
 
 def _four_bit_matmul(x: Tensor, packed: Tensor, shape: list[int], *_: object) -> Scratch:
@@ -147,14 +152,33 @@ def _multinomial(weights: Tensor, count: int, replacement: bool = False) -> Scra
     return Scratch([weights.numel() * max(FP32, weights.itemsize)] * 2)
 
 
-def _elementwise_loss(buffers: int) -> Callable[..., Scratch]:
-    """For a loss that makes so many tensors of every element's loss before it reduces them (Loss.cpp)."""
+def _elementwise_loss(x: Tensor, target: Tensor, reduction: int = 1, *_: object) -> Scratch:
+    """It makes a tensor of every element's loss before it reduces them (Loss.cpp)."""
+    nbytes = torch.broadcast_shapes(x.shape, target.shape).numel() * torch.result_type(x, target).itemsize
+    return Scratch([nbytes] if reduction else [])
 
-    def scratch(x: Tensor, target: Tensor, reduction: int = 1, *_: object) -> Scratch:
-        nbytes = torch.broadcast_shapes(x.shape, target.shape).numel() * torch.result_type(x, target).itemsize
-        return Scratch([nbytes] * buffers if reduction else [])
 
-    return scratch
+def _positions(x: Tensor, indices: list[Tensor | None]) -> list[int]:
+    """Indexing turns each mask into the positions of its true elements (IndexingUtils.h)."""
+    masks = [index for index in indices if index is not None and index.dtype is torch.bool]
+    return [INDEX * mask.ndim * selected(mask) for mask in masks]
+
+
+def _index_put(x: Tensor, indices: list[Tensor | None], values: Tensor, *args: bool) -> Scratch:
+    """One value for a mask is a `masked_fill_` (TensorAdvancedIndexingUtils.h)."""
+    positions = _positions(x, indices) if values.numel() > 1 else []
+    return Scratch([*positions, *sorting.index_put(x, indices, values, *args)])
+
+
+def _masked_scatter(x: Tensor, mask: Tensor, *_: object) -> Scratch:
+    """IndexKernel.cpp takes a running count of the whole mask."""
+    _, mask = torch.broadcast_tensors(x, mask)
+    return Scratch([INDEX * mask.numel(), *_copies(mask)])
+
+
+def _recurrent_backward(x: Tensor, *args: Tensor) -> Scratch:
+    output, grad = args[5:7]
+    return Scratch([*_copies(x), *([output.nbytes] if grad is None else _copies(grad))])
 
 
 # Each function takes its operator's positional arguments, and any of these keywords.
@@ -167,7 +191,7 @@ SCRATCH: dict[str, Callable[..., Scratch]] = {
     "bitsandbytes.gemm_4bit": _four_bit_matmul,
     "aten._scaled_dot_product_flash_attention_backward": _flash_backward,
     "aten._flash_attention_backward": _flash_attn_backward,
-    "aten._scaled_mm": lambda *_: Scratch(workspaces=["cuBLASLt"]),
+    "aten._scaled_mm": lambda *_: Scratch(workspaces=["cuBLAS", "hipBLASLt"]),
     "aten._scaled_dot_product_efficient_attention_backward": _fused_attention_backward,
     "aten._scaled_dot_product_cudnn_attention_backward": _fused_attention_backward,
     "aten.embedding_dense_backward": _embedding_backward,
@@ -186,9 +210,18 @@ SCRATCH: dict[str, Callable[..., Scratch]] = {
     "aten.nanmedian": _temporaries(sorting.median),
     "aten.kthvalue": _contiguous_inputs(1),
     "aten._unique2": _temporaries(sorting.unique),
-    "aten.index_put": _temporaries(sorting.index_put),
-    "aten.index_put_": _temporaries(sorting.index_put),
-    "aten._index_put_impl_": _temporaries(sorting.index_put),
+    "aten.index": _temporaries(_positions),
+    "aten.index_put": _index_put,
+    "aten.index_put_": _index_put,
+    "aten._index_put_impl_": _index_put,
+    "aten.masked_select": lambda x, mask: Scratch(_positions(x, [torch.broadcast_tensors(x, mask)[1]])),
+    "aten.masked_scatter": _masked_scatter,
+    "aten.masked_scatter_": _masked_scatter,
+    "aten.masked_scatter_backward": lambda grad, _, shape: Scratch([INDEX * grad.ndim * math.prod(shape)]),
+    "aten.count_nonzero": lambda x, *_: Scratch([x.numel(), INDEX * x.numel()]),  # it sums `x != 0`
+    "aten._ctc_loss_backward": lambda *args: Scratch([args[6].nbytes]),  # LossCTC.cu's `log_beta`
+    "aten._cudnn_rnn": _contiguous_inputs(1),
+    "aten._cudnn_rnn_backward": _recurrent_backward,
     "aten.multinomial": _multinomial,
     "aten.sum": _reduction,
     "aten.nansum": _reduction,
@@ -196,9 +229,13 @@ SCRATCH: dict[str, Callable[..., Scratch]] = {
     "aten.prod": _reduction,
     "aten.cumsum": _scan,
     "aten.cumprod": _scan,
-    "aten.mse_loss": _elementwise_loss(2),
-    "aten.smooth_l1_loss": _elementwise_loss(2),
-    "aten.huber_loss": _elementwise_loss(1),
-    "aten.binary_cross_entropy": lambda x, target, _=None, *rest: _elementwise_loss(1)(x, target, *rest),
+    "aten.mse_loss": _elementwise_loss,
+    "aten.smooth_l1_loss": _elementwise_loss,
+    "aten.huber_loss": _elementwise_loss,
     "aten.roll": lambda x, shifts, *_: Scratch([x.nbytes] * (len(shifts) - 1)),  # a dimension at a time
 }
+# These work in a copy of their first argument (BatchLinearAlgebra.cpp and SpectralOps.cpp).
+for name in ("_fft_c2r", "_linalg_svd", "linalg_eig", "linalg_inv_ex", "linalg_lstsq", "linalg_lu"):
+    SCRATCH[f"aten.{name}"] = lambda x, *_: Scratch([x.nbytes], caveat=Caveat.SOLVER)
+for name in ("_fft_r2c", "_fft_c2c", "_linalg_eigh", "_linalg_solve_ex", "linalg_cholesky_ex", "linalg_qr"):
+    SCRATCH[f"aten.{name}"] = lambda *_: Scratch(caveat=Caveat.SOLVER)

@@ -53,7 +53,7 @@ def run_meta_kernel(call: Call) -> Maker:
     for position, tensor in enumerate(call.inputs):
         copy = copies[id(tensor)]
         inputs.setdefault(copy.untyped_storage(), _Input(position, copy))
-    return maker(result, inputs)
+    return maker(result, inputs, keeps_storage=kernel is not call.op)
 
 
 def empty_like(tensor: Tensor, device: torch.device) -> Tensor:
@@ -61,7 +61,7 @@ def empty_like(tensor: Tensor, device: torch.device) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
 
 
-def maker(result: object, inputs: dict[UntypedStorage, _Input]) -> Maker:
+def maker(result: object, inputs: dict[UntypedStorage, _Input], keeps_storage: bool = False) -> Maker:
     """A function that rebuilds `result`, each of whose tensors is an input, a view of one, or new."""
     if isinstance(result, list | tuple):
         container = list if isinstance(result, list) else tuple
@@ -89,6 +89,8 @@ def maker(result: object, inputs: dict[UntypedStorage, _Input]) -> Maker:
     # A meta kernel may return a slice of something larger, where the real one makes only the result.
     span = 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
     nbytes = span * dtype.itemsize if result.numel() else 0
+    if keeps_storage:
+        nbytes = result.untyped_storage().nbytes()
 
     def new_tensor(call: Call, device: torch.device) -> Tensor:
         call.made.append(fake.new_tensor(shape, stride, dtype, nbytes, device))

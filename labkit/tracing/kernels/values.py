@@ -24,6 +24,7 @@ MAX_INTEGERS = 2**22
 EXACT, ROUTED, GUESSED = range(3)
 # These read only the shape of their input, so its values do not matter.
 _CONSTANT = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
+_ASSERTING = {"multinomial", "_assert_async"}  # which refuse the same values on every device
 
 
 @dataclass
@@ -114,6 +115,9 @@ def exchange(call: Call) -> None:
     if all(map(_is_small, call.inputs)) and all(map(copy_of, call.written)):
         with suppress(RuntimeError):
             evaluate(call)
+    if call.name.startswith(("alltoall", "recv", "scatter")):  # a peer sends what suits this rank
+        for copy in filter(None, map(copy_of, call.written)):
+            copy.uncertainty = max(copy.uncertainty, ROUTED)
     _forget_written(call)
 
 
@@ -137,7 +141,11 @@ def _compute(call: Call, uncertainty: int) -> bool:
     try:
         values = evaluate(call)
     except (RuntimeError, IndexError):  # no kernel for the CPU, or made-up indices that are out of range
+        if uncertainty == EXACT and call.name in _ASSERTING:
+            raise
         return False
+    if "empty" in call.name:
+        values.zero_()  # or else what the memory held could pass for a bad index
     for copy in filter(None, map(copy_of, call.written)):
         copy.uncertainty = max(copy.uncertainty, uncertainty)
     if call.op.namespace == "_c10d_functional":  # the other ranks are taken to send what this one does
@@ -175,15 +183,17 @@ def _make_up_choices(call: Call) -> bool:
     return True
 
 
+def selected(mask: Tensor) -> int:
+    """How many elements are true, or the most that could be."""
+    return mask.numel() if uncertainty_of(mask) == GUESSED else int(on_host(mask).count_nonzero())
+
+
 def sized_by_values(call: Call) -> object:
     """A result of the size that the values give. Where there are none, it is the largest possible."""
     source = call.args[0]
 
     def empty(*shape: int, dtype: torch.dtype = torch.long) -> Tensor:
         return torch.empty(shape, dtype=dtype, device="meta")
-
-    def selected(mask: Tensor) -> int:
-        return mask.numel() if uncertainty_of(mask) == GUESSED else int(on_host(mask).count_nonzero())
 
     def all_different(tensor: Tensor) -> Tensor:
         return torch.arange(tensor.numel(), device=CPU).view(tensor.shape).to(tensor.dtype)
