@@ -1,4 +1,14 @@
-"""Published scripts on the fake GPU, against what their real GPUs logged."""
+"""Published scripts on the fake GPU, against what their real GPUs logged.
+
+All four Qwen runs reserved more than their traces. They used an earlier transformers, and the order in which
+weights are loaded shapes the cache, but that has not been shown to be the cause. vit-l-autocast ran through
+Lightning Fabric on torch 2.1, on a card that is not named, and is rebuilt in plain PyTorch. llama3-8b-lora
+ran litgpt's own model on data of varying length, and transformers' Llama stands in for it.
+
+The compiled GPT-2 runs have an eager loss, which holds much of their peak, so they test the partitioner more
+than the model of fusion. The GPT-2 runs also generated 50 tokens, which the rebuilt scripts do not. Two
+published torchtune runs are not rebuilt, since they do not name their counter.
+"""
 
 import runpy
 import tomllib

@@ -1,4 +1,14 @@
-"""Modelled throughput against the logs of published runs, as the table in docs/accuracy.md."""
+"""Modelled throughput against the logs of published runs, in tokens for each GPU and second.
+
+These H100s are described as limited to 500 W, and the rates were measured on cards without that limit.
+Attention on an H100 is timed at the 608 TFLOP/s of cuDNN, which today's torch chooses there. FlashAttention-2
+reaches about 330 (https://github.com/Azure/AI-benchmarking-guide).
+
+Four pairs are ordered wrongly. The plain and the chunked loss are one recipe to labkit, because that run
+chunks only the cross-entropy. And the model puts the batch of 2 ahead of three runs with a batch of 1, by 3
+to 4%, where the logs put it level with one and 3% behind two. That run comes from a torchtitan two or three
+months older.
+"""
 
 import itertools
 import statistics

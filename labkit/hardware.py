@@ -14,6 +14,7 @@ CONTEXT_BYTES = 640 * MiB
 NCCL_BYTES = 1 * GiB  # its kernels, and the buffers of its other algorithms
 # Each communicator has buffers of its own (NVIDIA/nccl#864), for each peer that it is connected to. On an
 # H100 a connection has up to 32 channels, each with buffers of 10 MiB and 2 MiB (NVIDIA/nccl#1685).
+# PCIe cards use fewer channels.
 CONNECTION_BYTES = 32 * 12 * MiB
 FULL_SIZE_CARD = 16 * GiB  # a smaller card has fewer channels and multiprocessors, and gets its share
 SMALLEST_CARD_MIB = 32

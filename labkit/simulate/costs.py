@@ -1,4 +1,15 @@
-"""Modelled time: a roofline for kernels, and latency plus bandwidth for collectives, at measured rates."""
+"""Modelled time: a roofline for kernels, and latency plus bandwidth for collectives, at measured rates.
+
+A kernel takes the slower of its arithmetic and its memory traffic. A collective takes a ring's latency, plus
+its bytes over the slowest link, and across nodes it can use the network cards of all its ranks. FSDP's
+collectives run in order beside compute, and those of tp, sp and ep stop it. The CPU is infinitely quick,
+except that it waits for a router's counts, so the loss of implicit prefetch is understated.
+
+4-bit weights are unpacked at full bandwidth. Under autocast, peft skips a cast over them, so they can come
+out quicker than bf16. The arithmetic of matrix optimizers and an offloaded optimizer's step are not timed. A
+class that `estimate` does not follow has no time, unless labkit's transformer has the same matrices, and its
+recipes are ranked by their matmuls and collectives.
+"""
 
 import math
 from typing import NamedTuple

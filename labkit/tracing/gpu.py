@@ -139,6 +139,9 @@ def fake_cuda(
 
     Tensors on the GPU have shapes and no data, so any size runs. `torch.cuda` answers as that card would,
     and raises `torch.OutOfMemoryError` past its capacity. The code itself really runs: it is not sandboxed.
+
+    A card with no bf16 runs it, as torch does by emulation, but has no fused attention for it.
+    `nn.TransformerEncoderLayer` never takes its fused path, and `inference_mode` runs as `no_grad`.
     """
     run = RunHandle()
     try:

@@ -20,7 +20,7 @@ PAIRS = [
     for a, b in itertools.combinations(sorted(RUNS, key=lambda name: -RUNS[name].tokens_per_second), 2)
     if (RUNS[a].recipe.model, RUNS[a].recipe.gpu) == (RUNS[b].recipe.model, RUNS[b].recipe.gpu)
 ]
-# docs/accuracy.md reports these, each with the faster run of the logs first.
+# benchmarks/throughput.py explains these, each with the faster run of the logs first.
 MISSES = {
     ("llama3-8b-plain-loss", "llama3-8b-chunked-loss"),  # one recipe to labkit; the logs differ by 0.1%
     # The run with a batch of 2 comes from an earlier torchtitan than the others.

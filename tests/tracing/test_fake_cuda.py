@@ -126,12 +126,12 @@ def test_a_router_is_given_even_choices():
 
 
 def test_a_custom_operator_with_no_fake_version_is_named():
-    @torch.library.custom_op("labkit_tests::twice", mutates_args=())
+    @torch.library.custom_op("our_tests::twice", mutates_args=())
     def twice(x: torch.Tensor) -> torch.Tensor:
         return torch.from_numpy(x.numpy() * 2)
 
     with (
-        pytest.raises(InputError, match=r"test_fake_cuda.py:\d+.*labkit_tests.twice.*register_fake"),
+        pytest.raises(InputError, match=r"test_fake_cuda.py:\d+.*our_tests.twice.*register_fake"),
         fake_cuda(),
     ):
         twice(torch.randn(4, device="cuda"))

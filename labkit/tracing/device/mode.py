@@ -140,8 +140,7 @@ class FakeDevice(AllocatingRecorder):
                     raise
                 except Exception:  # it needs data, as compiled code does
                     pass
-            if call.op.namespace != "labkit":
-                self.notes.add(Caveat.CUSTOM_KERNEL)
+            self.notes.add(Caveat.CUSTOM_KERNEL)
         with self._lock:
             return self._run(call)
 

@@ -1,4 +1,10 @@
-"""Putting back every tensor, module, optimizer and setting that existed before a trace in this process."""
+"""Putting back every tensor, module, optimizer and setting that existed before a trace in this process.
+
+That includes gradients, hooks, schedulers, random states and the environment, however the block ends. A real
+model can be moved, sharded or trained, and gets its weights back. Tensors made inside the block are left with
+no data. A real tensor that the block changes in place, or reads with `.numpy()`, is copied first, which takes
+RAM. If the block compiled anything, torch's compile cache is reset.
+"""
 
 import gc
 import os

@@ -30,8 +30,8 @@ _UNMARKED_VIEWS = {
     "lift_fresh",
     "set_",
 }
-# How the namespaces begin of the operators whose memory is known: torch's own, and bitsandbytes'.
-_KNOWN = ("aten", "prims", "c10d", "_c10d", "_dtensor", "fsdp", "inductor", "bitsandbytes")
+# How the namespaces begin of the operators whose memory is known: torch's, bitsandbytes' and ours.
+_KNOWN = ("aten", "prims", "c10d", "_c10d", "_dtensor", "fsdp", "inductor", "bitsandbytes", "labkit")
 _WAITS = {"_c10d_functional.wait_tensor", "_c10d_functional._wrap_tensor_autograd"}
 
 

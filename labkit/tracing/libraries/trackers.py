@@ -1,4 +1,8 @@
-"""A trace's losses are made up, so they must not reach an experiment tracker."""
+"""A trace's losses are made up, so they must not reach an experiment tracker.
+
+Weights & Biases, TensorBoard, MLflow, Comet, Neptune, ClearML and SwanLab are turned off or sent to a
+temporary folder. Only Trainer's reporting is tested with the real libraries.
+"""
 
 import tempfile
 from types import ModuleType

@@ -1,4 +1,9 @@
-"""Making this process the one that a `Launch` would have started."""
+"""Making this process the one that a `Launch` would have started.
+
+A `python` in a command means labkit's own. `--gpus` overrides a launcher's number of ranks, and is the number
+of GPUs that it finds when it counts them. No other host is contacted. Without `--gpus`, a script that calls
+`torch.multiprocessing.spawn` starts again with `nprocs` GPUs.
+"""
 
 import os
 import sys
