@@ -57,7 +57,7 @@ def predict(recipe: Recipe, traced: bool) -> Result:
         notes.append(verdict_of(timeline).sentence)
     for warning in timeline.warnings:
         if warning not in (TIME_CAVEAT, LEFT_OUT):
-            notes.append(warning.replace(" (--trace)", ""))  # here it is a button
+            notes.append(warning)
     if not traced:
         notes.append("An estimate counts only tensors. A trace adds what the allocator reserves around them.")
     if shortened:
