@@ -22,6 +22,7 @@ import threading
 import time
 import traceback
 import warnings
+from collections.abc import Iterable
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from types import FrameType
@@ -48,11 +49,7 @@ def serve(start_method: str) -> None:
     replies = os.dup(1)
     os.dup2(2, 1)  # nothing that a library prints can be taken for a reply
     if start_method == "fork":
-        with collector_paused():
-            for module in PRELOAD:
-                with contextlib.suppress(ImportError):  # a rank that needs it will say so
-                    importlib.import_module(module)
-            gc.freeze()  # so that a rank's collections do not copy every page that it shares
+        _preload(PRELOAD)
     processes: list[BaseProcess] = []
 
     def stop() -> None:
@@ -67,6 +64,8 @@ def serve(start_method: str) -> None:
             request, *details = json.loads(line)
             if request == "start":
                 folder, ranks = details
+                if start_method == "fork":
+                    _preload_models(Path(folder))
                 context: Any = multiprocessing.get_context(start_method)
                 for rank in range(ranks):
                     process = context.Process(target=be_rank, args=(Path(folder), rank, ranks))
@@ -78,6 +77,25 @@ def serve(start_method: str) -> None:
     finally:
         stop()
     os._exit(0)  # unloading torch would keep the caller waiting
+
+
+def _preload(modules: Iterable[str]) -> None:
+    with collector_paused():
+        for module in modules:
+            with contextlib.suppress(ImportError):  # a rank that needs it will say so
+                importlib.import_module(module)
+        gc.freeze()  # so that a rank's collections do not copy every page that it shares
+
+
+def _preload_models(folder: Path) -> None:
+    """If the call uses transformers, import the models that the caller has, under its present settings."""
+    import torch
+
+    # Where there is a GPU, that import can start CUDA, which does not survive a fork.
+    if b"transformers" in (folder / "call").read_bytes() and not torch.cuda.device_count():
+        job = pickle.loads((folder / "job").read_bytes())
+        os.environ.update({name: value for name, value in job["env"].items() if "NUM_THREADS" not in name})
+        _preload(name for name in job["modules"] if name.startswith("transformers.") and ".modeling_" in name)
 
 
 def _kill_descendants(pid: int) -> None:

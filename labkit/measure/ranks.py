@@ -129,6 +129,7 @@ def _write_job(folder: Path, function: Callable[..., object], args: Sequence[obj
     # A cell has no file, so its text travels too, for tracebacks and for the source lines in a profile.
     cells = {name: entry for name, entry in linecache.cache.copy().items() if entry[1:2] == (None,)}
     job |= {"path": sys.path, "cwd": os.getcwd(), "env": dict(os.environ), "cells": cells}
+    job["modules"] = list(sys.modules)
     (folder / "job").write_bytes(pickle.dumps(job))
 
 

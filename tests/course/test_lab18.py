@@ -18,6 +18,7 @@ import labkit
 from labkit import exercises
 from labkit.course.editions import edition
 from labkit.course.labs import labs, tasks
+from labkit.measure import ranks
 
 pytestmark = pytest.mark.slow
 (LAB,) = labs("18").values()
@@ -208,6 +209,20 @@ def test_the_figures_draw_the_learners_own_runs(layout_problems):
     assert "are those of one process" in resuming.opening.caption
     for figure in (check.materials["draw_stages"](), loading, resuming):
         assert not layout_problems(figure)
+
+
+@pytest.mark.skipif(sys.platform != "linux" or torch.cuda.device_count() > 0, reason="ranks import their own")
+def test_ranks_start_with_the_callers_model_imported_once_a_call_uses_its_package(check, monkeypatch):
+    def imported():
+        return any(name.endswith("modeling_qwen3") for name in sys.modules)
+
+    check.materials["pretrained"]()
+    monkeypatch.setattr(ranks, "_launchers", {})
+    try:
+        assert labkit.run_ranks(imported) == [False, False]
+        assert labkit.run_ranks(lambda package: imported(), args=[transformers]) == [True, True]
+    finally:
+        ranks._launcher().close()
 
 
 # Claims
