@@ -4,7 +4,7 @@ const PIECE = 4 * 2 ** 20; // bytes
 
 export default {
   render({ model, el }) {
-    const button = Object.assign(document.createElement("button"), { className: "jupyter-button widget-button widget-upload" });
+    const button = Object.assign(document.createElement("button"), { className: "jupyter-widgets jupyter-button widget-button widget-upload" });
     const input = Object.assign(document.createElement("input"), { type: "file", multiple: true });
     button.textContent = "Upload";
     button.title = "A config.json, a recipe file, a memory snapshot or a saved timeline";
