@@ -9,13 +9,12 @@ from pathlib import Path
 
 import pytest
 
-LONGEST = ("test_browser.py", "test_other_machines.py")
-
-STAND_INS = str(Path(__file__).parent / "tests" / "helpers" / "stand_ins")
+LONGEST = ("test_browser.py", "test_site.py")
 
 
 def pytest_configure():
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), STAND_INS]))
+    folders = [os.environ.get("PYTHONPATH"), str(importlib.import_module("paths").STAND_INS)]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
 
 
 def pytest_collectstart(collector):
@@ -45,7 +44,14 @@ def pytest_runtest_setup(item):
     with pytest.MonkeyPatch.context() as patch:
         if item.path.suffix == ".ipynb":
             patch.setenv("LABKIT_PICTURE_SCALE", "0")
-        return (yield)
+        yield
+    if item.path.suffix == ".ipynb":
+        importlib.import_module("after_nbval").prepare_kernel(item.parent)
+
+
+@pytest.fixture(scope="session")
+def installed(tmp_path_factory):
+    return importlib.import_module("wheel_install").Installed(tmp_path_factory.mktemp("wheel"))
 
 
 def unavailable(reason):

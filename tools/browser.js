@@ -25,6 +25,11 @@ globalThis.driver = {
     jupyterapp.commands.execute("notebook:run-all-cells").finally(() => (driver.ran = true));
   },
 
+  async execute(code) {
+    const reply = await driver.panel().sessionContext.session.kernel.requestExecute({ code, silent: true }).done;
+    return reply.content;
+  },
+
   append(source) {
     const { content } = driver.panel();
     content.model.sharedModel.addCell({ cell_type: "code", source });

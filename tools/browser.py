@@ -129,6 +129,13 @@ class Lab:
         self.page.wait_for_function("driver.ran && driver.idle()", polling=250)
         self.page.wait_for_function("driver.settled()", polling=250, timeout=60_000)
 
+    def execute(self, code: str) -> None:
+        """Run code in the kernel, outside any cell."""
+        self.page.evaluate("code => { driver.reply = driver.execute(code); }", code)
+        reply = self.page.wait_for_function("driver.reply").json_value()
+        if reply["status"] != "ok":
+            raise RuntimeError(f"{code}\n\ngave {reply.get('ename')}: {reply.get('evalue')}")
+
     def predict(self) -> None:
         """Commit to an answer in each prediction, which uncovers the cells below it."""
         self.page.evaluate("driver.predict()")

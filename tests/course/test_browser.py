@@ -1,11 +1,13 @@
-"""The labs in real JupyterLab and Chromium, with outside requests blocked."""
+"""The labs as the wheel gives them, in real JupyterLab and Chromium, with outside requests blocked."""
 
 import nbformat
+import other_machines
 import pytest
 from jupyter_lab import reopen, run_notebook
+from outputs import text_of
 from paths import ROOT
 
-from labkit.course.editions import copy_labs
+from labkit.course.labs import tasks
 
 LABS = sorted(path.stem for path in (ROOT / "notebooks").glob("*.ipynb"))
 pytestmark = pytest.mark.slow
@@ -14,16 +16,18 @@ pytestmark = pytest.mark.slow
 class TestLabs:
     @pytest.fixture(scope="class")
     @staticmethod
-    def folder(tmp_path_factory):
+    def folder(installed):
         """A learner's copy with the solutions filled in, since nbval runs the labs without them."""
-        folder = tmp_path_factory.mktemp("labs")
-        copy_labs(folder, "filled")
-        return folder
+        installed.python("-m", "labkit", "labs", "mine", "--no-open", "--solved")
+        assert (installed.home / "mine" / "labkit-docs" / "glossary.md").is_file()
+        return installed.home / "mine"
 
     @pytest.fixture(scope="class")
     @staticmethod
-    def jupyter(browser, folder):
-        lab = browser["Lab"](folder)
+    def jupyter(browser, installed, folder):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("PYTHONPATH", installed.python_path)
+            lab = browser["Lab"](folder)
         yield lab
         lab.close()
 
@@ -34,8 +38,12 @@ class TestLabs:
             "image/png" in o.get("data", ()) for cell in saved.cells for o in cell.get("outputs", ())
         )
         jupyter.open(name)
+        if other_machines.has_ranks(name):
+            jupyter.execute(other_machines.before_lab("mps"))
         jupyter.run_all()
         assert jupyter.problems() == []
+        if other_machines.has_ranks(name):
+            jupyter.execute(other_machines.after_lab("mps"))
         jupyter.predict()
         assert jupyter.page.locator('[data-prediction="open"], .lkp-covered').count() == 0
         assert jupyter.page.locator(".labkit-view, [data-figure]").count() >= pictures > 0
@@ -50,6 +58,10 @@ class TestLabs:
             self.upload_files(jupyter)
         charts = jupyter.page.locator(".labkit-view:has(svg.marks)").count()
         jupyter.save()
+        cells = nbformat.read(folder / f"{name}.ipynb", 4).cells
+        answers = [cell for cell in cells if "exercise" in cell.metadata.get("tags", ())]
+        for task, answer in zip(tasks(saved), answers, strict=True):
+            assert f"✓ {task.name}: " in text_of(answer.outputs)
         assert reopen(jupyter, folder / f"{name}.ipynb", trusted=LABS.index(name) % 2)[1] >= charts
 
     def test_a_prediction_takes_keys_covers_cells_and_is_remembered(self, jupyter, folder):

@@ -1,31 +1,19 @@
-"""Ranks and labs when torch was built for an accelerator. Only torch's answer is patched."""
+"""Ranks when torch was built for an accelerator. Only torch's answer is patched."""
 
-import ast
 import contextlib
-import re
 import sys
 
 import pytest
 import torch
-from paths import NOTEBOOKS
+from other_machines import BUILT_FOR
 
 import labkit
-from labkit import exercises
 from labkit.cli import doctor, main
-from labkit.course.editions import edition
-from labkit.course.labs import labs, support_file
 from labkit.measure import ranks
 
 pytestmark = pytest.mark.slow
-# Python runs this in the launcher and in each spawned rank, before any of labkit.
-BUILT_FOR = """
-import torch
-torch._C._get_accelerator = torch._C._accelerator_getAccelerator = lambda *check: torch.device("{}")
-torch.built_for = torch._C._get_accelerator
-"""
 MAC = ("mps", "spawn")
 FORKED = [("mps", "fork"), ("cuda", "fork")] if sys.platform == "linux" else []
-CALLS_RANKS = re.compile(r"run_ranks|labkit\.run\(")
 
 
 @pytest.fixture(scope="module")
@@ -79,47 +67,3 @@ def test_doctor_passes_there_and_would_notice_ranks_that_took_the_accelerator(
         monkeypatch.setattr(labkit, "run_ranks", unprotected)
         assert main(["doctor"]) == 1
     assert "FAILED  ranks" in (out := capsys.readouterr().out) and "firewall" not in out
-
-
-def cells_that_lead_to_ranks(name, notebook):
-    """A solved lab's code, as far as the last cell that can start ranks."""
-    cells = edition(notebook, "filled")["cells"]
-    code = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
-    checkers = (NOTEBOOKS / support_file(name)).read_text("utf-8")
-    starts = [
-        at
-        for at, cell in enumerate(code)
-        if CALLS_RANKS.search(cell) or (CALLS_RANKS.search(checkers) and "check(" in cell)
-    ]
-    return code[: max(starts, default=-1) + 1]
-
-
-LABS = {name: code for name, lab in labs().items() if (code := cells_that_lead_to_ranks(name, lab))}
-
-
-@pytest.mark.parametrize("name", LABS)
-def test_a_labs_ranks_run_on_each_kind_of_machine(machine, name, monkeypatch, tmp_path):
-    """Each call runs under mps and under cuda. A spawned rank costs seconds, so only the first is spawned."""
-    run_ranks, calls = ranks.run_ranks, []
-
-    def on_each(*args, **options):
-        calls.append(args)
-        for kind in [MAC] * (len(calls) == 1 or not FORKED) + FORKED:
-            with machine(*kind):
-                results = run_ranks(*args, **{**options, "timeout": 900})
-        return results
-
-    for path in ("labkit.run_ranks", "labkit.measure.run.run_ranks", "labkit.measure.ranks.run_ranks"):
-        monkeypatch.setattr(path, on_each)
-    monkeypatch.setattr(
-        "labkit.viz.interact", lambda *args, **controls: None
-    )  # test_labs.py moves the widgets
-    monkeypatch.chdir(tmp_path)
-    names = {"__name__": "__main__", "display": lambda *args: None}
-    for cell in LABS[name]:
-        tree = ast.parse(cell)
-        last = tree.body.pop() if isinstance(tree.body[-1], ast.Expr) else None
-        exec(compile(tree, name, "exec"), names)
-        shown = last and eval(compile(ast.Expression(last.value), name, "eval"), names)
-        assert not isinstance(shown, exercises.Verdict) or shown, shown
-    assert calls

@@ -9,9 +9,11 @@ import json
 import os
 import random
 import re
+import weakref
 from pathlib import Path
 
 import nbformat
+import other_machines
 import pytest
 from outputs import DIGEST, digest, html_of, text_of
 
@@ -20,6 +22,18 @@ from labkit.course.labs import tasks
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 SWEEP = f"__import__('runpy').run_path({str(Path(__file__).with_name('widget_sweep.py'))!r})['sweep_all']()"
+
+_prepared = weakref.WeakSet()
+
+
+def prepare_kernel(collector):
+    """Before its first cell, the kernel of a lab with ranks becomes that of a CUDA build."""
+    if collector.kernel not in _prepared and other_machines.has_ranks(collector.path.stem):
+        reply = collector.kernel.kc.execute_interactive(
+            other_machines.before_lab("cuda"), silent=True, timeout=600
+        )
+        assert reply["content"]["status"] == "ok", reply["content"]
+    _prepared.add(collector.kernel)
 
 
 def is_figure(output):
@@ -67,6 +81,8 @@ def solutions_pass_and_blank_and_wrong_answers_do_not(lab):
         for code in (*checker.right, task.answer):  # the solution comes last, and stays in force
             reply = lab.run(task.filled(code))
             assert "✓" in reply, f"{code}\n\ngave\n\n{reply}"
+    if other_machines.has_ranks(lab.name):
+        lab.run(other_machines.after_lab("cuda"))
 
 
 def every_control_redraws_its_widget(lab):
