@@ -1,3 +1,4 @@
+import gc
 import os
 import random
 import sys
@@ -31,6 +32,13 @@ def pytest_configure(config):
 def pytest_make_parametrize_id(val, argname):
     """Bytes can hold a timestamp, as gzip's do, and workers whose test ids differ run nothing."""
     return argname if isinstance(val, bytes) else None
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small_heap():
+    """`fake_cuda` records every object that the collector can see, which would include all earlier tests'."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -91,9 +91,14 @@ def _written_arguments(kernel: FunctionType) -> set[str]:
             callee = ast.unparse(node.func)
             if "store" in callee or "atomic" in callee:
                 written = written.union(*map(names_in, [node.func, *node.args[:1]]))
-            elif hasattr(helper := kernel.__globals__.get(callee), "fn") and _as_kernel(helper).written:
+            elif _stores(kernel.__globals__.get(callee)):
                 written |= names_in(node)
     return written
+
+
+def _stores(function: object) -> bool:
+    """Whether this is another kernel, which stores."""
+    return "fn" in getattr(function, "__dict__", ()) and bool(_as_kernel(function).written)
 
 
 class constexpr:

@@ -27,7 +27,7 @@ from pathlib import Path
 
 import vl_convert
 
-from labkit.common import fields
+from labkit.common import fields, web
 from labkit.common.files import PathLike, write_atomically
 from labkit.errors import InputError
 from labkit.timeline import ORIGINS
@@ -145,13 +145,9 @@ class Figure:
 
     def page(self) -> str:
         """A stand-alone web page."""
-        return (
-            '<!doctype html><html lang="en" style="color-scheme: light dark"><meta charset="utf-8">'
-            '<meta name="viewport" content="width=device-width, initial-scale=1">'
-            f'<link rel="icon" href="data:,"><title>{escape(self.title)}</title>'
-            f'<body style="max-width: {WIDTH}px; margin: 16px auto; padding: 0 16px">'
-            f"{self.html()}</body></html>"
-        )
+        body = f"max-width: {WIDTH}px; margin: 16px auto; padding: 0 16px"
+        head = f"<style>html {{ color-scheme: light dark }} body {{ {body} }}</style>"
+        return web.render("common/document.html", title=self.title, head=head, body=self.html())
 
     def save(self, path: PathLike) -> None:
         """Write the figure as a page (.html), or its opening scene as a picture (.svg or .png)."""

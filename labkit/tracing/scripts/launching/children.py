@@ -76,6 +76,7 @@ def watch_children(patches: Patches) -> None:
     patches.environment(**watched(os.environ))
     patches.wrap(subprocess.Popen, "__init__", start)
     patches.wrap(os, "system", run_in_shell)
+    patches.set(sys.modules[os.name], "system", os.system, rebind=False)  # where pickle looks for it
     patches.wrap(os, "execv", replace_process)
     patches.wrap(os, "execve", replace_process)
     if sys.platform != "win32" and threading.current_thread() is threading.main_thread():
