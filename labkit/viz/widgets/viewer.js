@@ -1,7 +1,7 @@
 // Draws the frames that frames.py makes. Notebooks and saved pages share this code.
 /* exported Viewer */
 
-const NARROW = 480; // pixels. Below this a timeline is laid out again, since shrinking it would shrink its labels.
+const NARROW = 480; // pixels. Below this a chart is laid out again, since shrinking it would shrink its labels.
 const LISTED = 3; // holders under each category
 // How far from a plot a gesture may begin, in pixels: on its ribbon or its axis, or anywhere on its lanes.
 const REACH = { plain: 45, withLanes: 200 };
@@ -53,7 +53,7 @@ class Panel {
   async paint() {
     const { title, subtitle, spec, data } = JSON.parse(JSON.stringify(this.content)); // Vega marks its rows
     const room = this.root.clientWidth;
-    const narrowed = room > 0 && room < NARROW && this.timelines.length && fitTo(spec, room);
+    const narrowed = room > 0 && room < NARROW && fitTo(spec, room);
     timelinesOf(spec, data).forEach(({ view, lacksBands }, index) => {
       if (!this.range(index) && !narrowed && !lacksBands) return;
       const summary = this.summary(index);
