@@ -117,8 +117,8 @@ def test_transformers_flash_attention_needs_no_mask_for_packed_or_padded_sequenc
     length = 8192
     sizes = dict(hidden_size=128, intermediate_size=128, num_attention_heads=2, num_hidden_layers=2)
 
-    def largest(attention, **inputs):
-        config = transformers.LlamaConfig(vocab_size=64, use_cache=False, **sizes)
+    def largest(attention, kind=transformers.LlamaConfig, **inputs):
+        config = kind(vocab_size=64, num_key_value_heads=2, use_cache=False, **sizes)
         with fake_cuda() as run:
             model = transformers.AutoModel.from_config(
                 config, attn_implementation=attention, dtype=BF16["dtype"]
@@ -134,6 +134,7 @@ def test_transformers_flash_attention_needs_no_mask_for_packed_or_padded_sequenc
         dict(attention_mask=torch.arange(length) < 5000),
     ):
         assert largest("flash_attention_2", **inputs) < length**2 <= largest("sdpa", **inputs)
+    assert largest("flash_attention_2", transformers.Gemma2Config) < length**2  # which caps its scores
 
 
 @torch.library.custom_op("kernel_packages::wasteful", mutates_args=())

@@ -1,7 +1,8 @@
 """flash-attn's functions, as calls of torch's own copy of the same kernels.
 
 Both save the queries, keys, values, output and log-sum-exp, and `kernels/scratch.py` has what their backward
-allocates. FlashAttention 3 and the hub's builds are counted as version 2.
+allocates. FlashAttention 3 and the hub's builds are counted as version 2. The further copies of the queries'
+gradient that `deterministic=True` makes are left out.
 """
 
 import sys
@@ -49,8 +50,10 @@ def flash_attn_varlen_func(
     max_seqlen_q: int,
     max_seqlen_k: int,
     *args: object,
+    softcap: float = 0.0,
     **options: object,
 ) -> object:
+    """transformers reads this signature, and refuses Gemma 2 unless it names `softcap`."""
     return _attend(q, k, v, (cu_seqlens_q, cu_seqlens_k), (max_seqlen_q, max_seqlen_k), options)
 
 
