@@ -52,6 +52,9 @@ def run_ranks(
     If a rank raises or dies, this raises RuntimeError with that rank's traceback. If the ranks wait for each
     other in vain, or have not all returned `timeout` seconds after start-up, it raises TimeoutError with the
     line that each is stuck on. A collective that does not match is named, with each rank's arguments.
+
+    Processes that the ranks start end with them. On Linux with no GPU, transformers is imported once for all
+    calls, so it reads its `HF_*` variables only at the first that uses it.
     """
     _check(function, ranks, args, timeout)
     with _lock, _private_folder() as name, _private_folder(_home_for_store()) as store_folder:
