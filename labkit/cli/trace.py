@@ -39,7 +39,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("script", nargs="?", metavar="SCRIPT", help="an ordinary PyTorch script for CUDA")
     parser.add_argument("-m", dest="module", metavar="MODULE", help="run a module, as python -m does")
     parser.add_argument(
-        "--gpu", default="h100-80gb", metavar="CARD", help=f"{', '.join(GPUS)}, or a size such as 48GiB"
+        "--gpu",
+        default="h100-80gb",
+        metavar="CARD",
+        help=f"{', '.join(GPUS)}, or a size such as 48GiB (default h100-80gb)",
     )
     parser.add_argument("--gpus", metavar="N", help="the number of ranks. Default: the launcher's, or 1")
     parser.add_argument("--rank", default="0", metavar="R", help="the rank to be (default 0), or worst")

@@ -1,4 +1,7 @@
-"""Running a training script, unchanged, on the fake GPU."""
+"""Running a training script, unchanged, on the fake GPU.
+
+This alone protects no files: `process.trace_script` does.
+"""
 
 import dataclasses
 import os
