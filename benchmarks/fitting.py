@@ -25,7 +25,8 @@ def main() -> None:
         f"searching and replays: {rest:.1f} s, {rest / min(traces):.2f}x the quickest trace (target: under 1)"
     )
     start, before = time.process_time(), sum(traces)
-    refusal = fit(Recipe("llama3-405b", gpus=8, gpu="rtx-4090"))
+    refusal = fit(Recipe("llama3-405b", gpus=8, gpu="rtx-4090"), keep=["offload"])
+    assert not refusal, "with offload it fits, and without that it must not"
     seconds, traced = time.process_time() - start, sum(traces) - before
     print(f"nothing fits Llama-3-405B on 8 x rtx-4090, and {refusal.fewest_gpus} would: {seconds:.1f} s")
     print(
