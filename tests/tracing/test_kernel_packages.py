@@ -196,3 +196,16 @@ def test_torchaos_fp8_saves_for_backward_what_its_emulation_saves_on_real_tensor
     assert "aten._scaled_mm" in {site.op for site in run.timeline.sites}
     assert 0 < fake <= saved("cpu") if compiles else fake == saved("cpu")
     assert labkit.explain(run.timeline).to_dict()["fits"]
+
+
+@torch.library.custom_op("fsdp_extras::product", mutates_args=())
+def product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return x @ weight
+
+
+product.register_fake(lambda x, weight: torch.empty_like(x))
+
+
+def test_what_a_gpu_refuses_is_refused_inside_a_custom_operator_too():
+    with fake_cuda(), pytest.raises(RuntimeError, match="same dtype"):
+        product(torch.ones(8, 8, device="cuda"), torch.ones(8, 8, **BF16))

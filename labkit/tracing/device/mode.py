@@ -136,10 +136,9 @@ class FakeDevice(AllocatingRecorder):
                 try:
                     with self:
                         return kernel(*call.args, **call.kwargs)
-                except torch.OutOfMemoryError:
-                    raise
-                except Exception:  # it needs data, as compiled code does
-                    pass
+                except Exception as error:  # perhaps only because it needs data, as compiled code does
+                    if checks.is_a_gpus_error(error):
+                        raise
             self.notes.add(Caveat.CUSTOM_KERNEL)
         with self._lock:
             return self._run(call)

@@ -4,6 +4,7 @@ Where it is in doubt whether a GPU would refuse a call, the call is allowed.
 """
 
 import re
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -50,6 +51,12 @@ _OLDEST_CARD = {
     "_scaled_mm": _NEEDS_FP8,
     "_scaled_mm_v2": _NEEDS_FP8,
 }
+
+
+def is_a_gpus_error(error: Exception) -> bool:
+    """Whether a real GPU would have raised this too: it ran out of memory, or a check here failed."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return isinstance(error, torch.OutOfMemoryError) or frame.f_globals is globals()
 
 
 def check_devices(call: Call, gpu_index: int) -> None:

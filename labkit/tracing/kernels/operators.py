@@ -30,8 +30,20 @@ _UNMARKED_VIEWS = {
     "lift_fresh",
     "set_",
 }
-# How the namespaces begin of the operators whose memory is known: torch's, bitsandbytes' and ours.
-_KNOWN = ("aten", "prims", "c10d", "_c10d", "_dtensor", "fsdp", "inductor", "bitsandbytes", "labkit")
+# The namespaces of the operators whose memory is known: torch's, bitsandbytes' and ours.
+_KNOWN = {
+    "aten",
+    "prims",
+    "c10d",
+    "_c10d_functional",
+    "_c10d_functional_autograd",
+    "_dtensor",
+    "fsdp",
+    "inductor",
+    "inductor_prims",
+    "bitsandbytes",
+    "labkit",
+}
 _WAITS = {"_c10d_functional.wait_tensor", "_c10d_functional._wrap_tensor_autograd"}
 
 
@@ -48,7 +60,7 @@ class Operator:
                 if argument.is_write:
                     self.written[argument.name] = position
         self.kind = self._find_kind()
-        self.is_custom = self.kind in ("kernel", "no result") and not op.namespace.startswith(_KNOWN)
+        self.is_custom = self.kind in ("kernel", "no result") and op.namespace not in _KNOWN
         # An optimizer's elementwise operators can run on DTensors' local shards.
         is_in_place_foreach = self.kind == "no result" and self.name.startswith(distributed.FOREACH_PREFIXES)
         self.runs_on_shards = is_in_place_foreach or self.name == "_foreach_sqrt"

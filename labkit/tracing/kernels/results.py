@@ -11,7 +11,7 @@ from labkit.torch_internals.fake import map_tensors
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # by the number of dimensions
 # The values kept for each hidden unit and step: by two plain RNNs, an LSTM's gates and cell, and a GRU's two
-# sets of gates. The last two give the sizes that cuDNN reported in pytorch/pytorch#2895.
+# sets of gates. cuDNN is closed, so the last two are inferred from the sizes in pytorch/pytorch#2895.
 _KEPT_BY_MODE = (1, 1, 5, 6)
 
 
